@@ -1,0 +1,122 @@
+"""Filling the cache in the background."""
+
+import logging
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from datamodules.core.cache.shard import EMPTY_BYTES, Arrays, Draft, stored_bytes
+from datamodules.core.cache.space import Space
+
+log = logging.getLogger("datamodules")
+
+_SHARD_BYTES = 256 << 20
+_QUEUE_BYTES = 256 << 20
+_IDLE_SECONDS = 5.0
+_RETRY_SECONDS = 30.0
+
+
+class Writer:
+    """Writes offered records to shards on a thread of its own, which lives only while there is work.
+
+    It never makes a worker wait: a record that does not fit the queue is offered again in a later epoch.
+    """
+
+    def __init__(self, space: Space, name: Path) -> None:
+        self._space, self._part = space, name.with_suffix(".part")
+        self._queue: deque[tuple[int, int, Arrays]] = deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._draft: Draft | None = None
+        self._drafted: list[int] = []
+        self._queued_bytes, self._paused_until, self._hurry = 0, 0.0, False
+        self.unpublished: set[int] = set()
+        self.published = 0
+        """Counts shards, so that the reader knows when to look again."""
+
+    @property
+    def accepting(self) -> bool:
+        return self._queued_bytes < _QUEUE_BYTES and time.monotonic() >= self._paused_until
+
+    def offer(self, record: int, stamp: int, arrays: Arrays) -> None:
+        """`arrays` are contiguous, and nothing changes them afterwards."""
+        with self._changed:
+            if not self.accepting or record in self.unpublished:
+                return
+            self.unpublished.add(record)
+            self._queue.append((record, stamp, arrays))
+            self._queued_bytes += stored_bytes(arrays)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="datamodules-cache", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+
+    def hurry(self) -> None:
+        """Publish what has been offered as soon as it is written."""
+        with self._changed:
+            self._hurry = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Write and publish what has been offered, and take no more."""
+        with self._changed:
+            self._paused_until, thread = float("inf"), self._thread
+        self.hurry()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                if self._draft is not None:
+                    self._changed.wait_for(lambda: self._queue or self._hurry, _IDLE_SECONDS)
+                if not self._queue:
+                    self._hurry = False
+                    if self._draft is None:
+                        self._thread = None
+                        return
+                item = self._queue.popleft() if self._queue else None
+            try:
+                self._publish() if item is None else self._write(*item)
+            except OSError as error:
+                log.warning("The cache in %s takes no more records: %s", self._space.root, error)
+                self._pause(float("inf"))
+            if item is not None:
+                with self._changed:
+                    self._queued_bytes -= stored_bytes(item[2])
+
+    def _write(self, record: int, stamp: int, arrays: Arrays) -> None:
+        size = stored_bytes(arrays)
+        if self._draft is not None and self._draft.room < size:
+            self._publish()
+        if self._draft is None:
+            # A small limit is handed out in small parts, so that other ranks and splits get their share.
+            most = max(min(_SHARD_BYTES, self._space.limit // 8), size + EMPTY_BYTES)
+            if not (capacity := self._space.reserve(self._part, size + EMPTY_BYTES, most)):
+                return self._pause(_RETRY_SECONDS)
+            self._draft = Draft(self._part, capacity)
+        self._draft.add(record, stamp, arrays)
+        self._drafted.append(record)
+        return None
+
+    def _publish(self) -> None:
+        if self._draft is not None:
+            self._draft.publish()
+            self._draft = None
+            self.published += 1
+            self.unpublished.difference_update(self._drafted)
+            self._drafted.clear()
+
+    def _pause(self, seconds: float) -> None:
+        """Drop all that is not yet published."""
+        if self._draft is not None:
+            with suppress(OSError):
+                self._draft.abandon()
+        with self._changed:
+            self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+            self._queued_bytes -= sum(stored_bytes(arrays) for _, _, arrays in self._queue)
+            self._draft, self._drafted = None, []
+            self._queue.clear()
+            self.unpublished.clear()

@@ -1,0 +1,69 @@
+"""How far training has come through the data: the loader's whole state, and the rules for going on from it."""
+
+from typing import Any, NamedTuple
+
+from datamodules.errors import ConfigError
+
+STATE_VERSION = 1
+
+
+class Layout(NamedTuple):
+    """All that gives a step number its meaning, besides the seed and the epoch."""
+
+    global_batch: int
+    data: str
+    """The source's fingerprint."""
+    sampling: str
+    """A hash of the settings that shape the order."""
+
+
+class Cursor(NamedTuple):
+    """`step` batches of `epoch` have been consumed, out of the `steps` that the pass will take."""
+
+    epoch: int = 0
+    step: int = 0
+    steps: int = 0
+    seed: int | None = None
+    layout: Layout | None = None
+
+    @property
+    def mid_epoch(self) -> bool:
+        return 0 < self.step < self.steps
+
+    def next_epoch(self) -> int:
+        """The epoch of a pass that starts from the beginning."""
+        return self.epoch + (self.step > 0)
+
+    def require(self, layout: Layout) -> None:
+        """Refuse to finish this epoch under another layout, which would repeat some samples and lose others."""
+        if self.layout is None or self.layout == layout:
+            return
+        if self.layout.data != layout.data:
+            cause, remedy = "the training data has changed since", "Restore the data"
+        elif self.layout.global_batch != layout.global_batch:
+            cause = f"the global batch was {self.layout.global_batch} and is now {layout.global_batch}"
+            remedy = f"Set global_batch_size={self.layout.global_batch}"
+        else:
+            cause = "a setting that shapes the order (shuffle, shuffle_seed, drop_last, sampling) has changed since"
+            remedy = "Restore the setting"
+        raise ConfigError(
+            f"Cannot resume exactly: the checkpoint is from step {self.step} of an epoch, and {cause}. "
+            f"{remedy}, resume from a checkpoint saved at an epoch's end, or start a new run from the weights alone."
+        )
+
+    def to_state(self) -> dict[str, Any]:
+        """Primitives only, so that checkpoints load with `weights_only=True`."""
+        layout = None if self.layout is None else self.layout._asdict()
+        return {"version": STATE_VERSION, **self._asdict(), "layout": layout}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Cursor":
+        if "version" not in state or "layout" not in state:
+            raise ConfigError("This loader state was not saved by datamodules. Start a new run from the weights alone.")
+        if state["version"] != STATE_VERSION:
+            raise ConfigError(
+                f"This loader state has version {state['version']}, and this release reads version {STATE_VERSION}. "
+                "Upgrade datamodules."
+            )
+        layout = state["layout"] and Layout(**state["layout"])
+        return cls(state["epoch"], state["step"], state["steps"], state["seed"], layout)

@@ -1,0 +1,75 @@
+"""A training loader's view of the `Trainer.fit` that uses it. All use of Lightning's private state is here."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops import fetchers
+from lightning.pytorch.trainer.states import TrainerFn
+
+from datamodules.core.cursor import Cursor
+from datamodules.core.order import AFTER_TRAINING
+from datamodules.core.placement import callers, calling_trainer
+
+# The place in the data belongs to the run, not to a loader, which the Trainer may replace at every epoch.
+_CURSORS: WeakKeyDictionary[Trainer, dict[int, Cursor]] = WeakKeyDictionary()
+
+
+def _restore(trainer: Trainer) -> None:
+    """Load what Lightning left unloaded: it skips loaders' states at an epoch's end, or if it built them early."""
+    loop = trainer.fit_loop
+    if loop._combined_loader is not None and (states := loop._combined_loader_states_to_load):
+        loop._combined_loader_states_to_load = []
+        loop._combined_loader._load_state_dicts(states)
+
+
+class Fit:
+    """One of a Trainer's training loaders."""
+
+    def __init__(self, trainer: Trainer, slot: int) -> None:
+        self._trainer, self._slot = trainer, slot
+        self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+
+    @classmethod
+    def of(cls, loader: Any) -> "Fit | None":
+        """None unless the calling Trainer trains on `loader`."""
+        trainer = calling_trainer()
+        if trainer is None or (combined := trainer.fit_loop._combined_loader) is None:
+            return None
+        return next((cls(trainer, slot) for slot, other in enumerate(combined.flattened) if other is loader), None)
+
+    @property
+    def fetching(self) -> bool:
+        """Whether the training loop itself wants a batch, and not a callback that takes a look."""
+        return self._trainer.training and any(callers(fetchers.__name__))
+
+    @property
+    def taken(self) -> int:
+        """Batches that the Trainer counts as behind it in this epoch."""
+        return self._progress.current.ready
+
+    @property
+    def steps(self) -> float:
+        """Batches that the Trainer takes in an epoch."""
+        return self._trainer.num_training_batches
+
+    def cursor(self) -> Cursor:
+        """The run's place, less any batch that was fetched but not trained on."""
+        _restore(self._trainer)
+        cursor = _CURSORS.get(self._trainer, {}).get(self._slot)
+        if cursor is None or not self._progress.total.ready:  # The latter: a Tuner's trial runs were undone.
+            return Cursor(epoch=self._trainer.current_epoch)
+        if cursor.step == 1 and self._progress.current.ready > self._progress.current.processed:
+            return cursor._replace(step=0)
+        return cursor
+
+    def keep(self, cursor: Cursor) -> None:
+        _CURSORS.setdefault(self._trainer, {})[self._slot] = cursor
+
+
+def training_epoch() -> int:
+    """The data epoch that the calling Trainer is in, for evaluation that follows a schedule."""
+    trainer = calling_trainer()
+    if trainer is None or trainer.state.fn != TrainerFn.FITTING:
+        return AFTER_TRAINING
+    return Fit(trainer, 0).cursor().epoch

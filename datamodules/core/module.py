@@ -1,0 +1,328 @@
+"""The base of every DataModule."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Hashable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch import Callback, LightningDataModule
+from pydantic import model_validator
+from pydantic_core import ArgsKwargs
+
+from datamodules.core.cache import CacheSettings
+from datamodules.core.dali import require_dali
+from datamodules.core.dataset import Samples
+from datamodules.core.demo import DEMO, demo_folder
+from datamodules.core.fields import Backend, CommonFields, LoadingFields
+from datamodules.core.job import Batcher
+from datamodules.core.loader import Loader, TrainingLoader
+from datamodules.core.order import Order
+from datamodules.core.placement import Placement
+from datamodules.core.samplers import Among, InOrder, Sampler, Shuffled, Windowed
+from datamodules.core.schema import Paths, checked_arguments, datamodule, primitive
+from datamodules.core.source import Source, Split
+from datamodules.errors import ConfigError, DataError, MissingDataError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+T = TypeVar("T")
+_STAGES: dict[str | None, tuple[Split, ...]] = {
+    None: ("train", "val"),
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+
+
+@datamodule
+class DataModule(CommonFields, LightningDataModule):
+    """A dataset writes `build_source` and `write_demo`; its family writes `build_batcher`."""
+
+    demo_defaults: ClassVar[dict[str, Any]] = {}
+    """Defaults that suit the demo data's sizes, in place of the fields' own."""
+
+    demo_epochs: ClassVar[int] = 10
+    """How long `train.py` trains on the demo data, unless told otherwise."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prepare_arguments(cls, arguments: Any) -> Any:
+        if not isinstance(arguments, ArgsKwargs):
+            return arguments
+        given = checked_arguments(cls, arguments.kwargs or {})
+        return ArgsKwargs(arguments.args, cls.demo_defaults | given if given.get("data_dir") == DEMO else given)
+
+    def __post_init__(self) -> None:
+        """Subclasses extend this with the checks that span several fields."""
+        LightningDataModule.__init__(self)
+        self._found: tuple[str, dict[Any, Any]] = ("", {})
+        self._datasets: tuple[str, dict[Split, Samples]] = ("", {})
+        self._loaders: WeakSet[Loader] = WeakSet()
+        self._was_set_up = False
+        self._save_settings()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loaders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _loaders=WeakSet())
+
+    def __repr__(self) -> str:
+        defaults = {name: field.default for name, field in self.__pydantic_fields__.items()}  # type: ignore[attr-defined]
+        changed = (
+            f"{name}={value!r}" for name, value in self.settings().items() if value is not defaults[name] != value
+        )
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+    __str__ = __repr__
+
+    # What a dataset and its family provide.
+
+    def build_source(self, split: Split) -> Source:
+        """Find a split's samples. An empty validation source means that there is none."""
+        raise NotImplementedError
+
+    def write_demo(self, folder: Path) -> None:
+        """Write a small, learnable dataset in the real layout. It depends on no field."""
+        raise ConfigError(f"{type(self).__name__} has no demo data. Set data_dir to the dataset's folder.")
+
+    def build_batcher(self, source: Any, split: Split, backend: Backend, device: torch.device, workers: int) -> Batcher:
+        """What turns this split's steps into batches on `device`."""
+        raise NotImplementedError
+
+    def build_sampler(self, source: Any, split: Split) -> Sampler:
+        """The order of a split's samples. It is asked for often, so it is cheap to build."""
+        return self._plain_sampler(len(source), split)
+
+    @property
+    def needs_processes(self) -> bool:
+        """Whether batches draw from global generators, which threads would share."""
+        return False
+
+    @property
+    def reference_model(self) -> str | None:
+        """The file in `conf/model/` that `train.py` takes, unless told otherwise."""
+        return None
+
+    def model_arguments(self) -> dict[str, Any]:
+        """Facts of the data, such as `num_classes`, that `train.py` passes to a model whose constructor names them."""
+        return {}
+
+    def prediction_writer(self, folder: Path) -> Callback | None:
+        """What saves the results of `train.py stage=predict` in `folder`."""
+        return None
+
+    def plot(self, batch: Any, split: Split) -> "Figure":
+        """Draw a batch, on a figure that pyplot does not manage."""
+        raise NotImplementedError
+
+    # Lightning's hooks.
+
+    def prepare_data(self) -> None:
+        """Generate the demo data, or see that the user's is there."""
+        _ = self._snapshot().roots
+
+    def setup(self, stage: str | None = None) -> None:
+        """Find the stage's samples. A second call looks at the files again."""
+        if stage not in _STAGES:
+            raise ConfigError(f"stage must be fit, validate, test or predict, not '{stage}'.")
+        if self._was_set_up:
+            self._found, self._datasets = ("", {}), ("", {})
+        self._was_set_up = True
+        self._save_settings()
+        for split in _STAGES[stage]:
+            self._snapshot(for_loading=True).source(split)
+
+    def teardown(self, stage: str | None = None) -> None:
+        for loader in list(self._loaders):
+            loader.close()
+
+    def train_dataloader(self) -> TrainingLoader:
+        snapshot = self._snapshot(for_loading=True)
+        self._loaders.add(loader := TrainingLoader(snapshot, snapshot.source("train")))
+        return loader
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        """An empty list, which Lightning takes for none, if there is no validation data."""
+        return self._loader("val") if len(self._snapshot().source("val")) else []
+
+    def test_dataloader(self) -> Loader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        return self._loader("predict")
+
+    def _loader(self, split: Split) -> Loader:
+        snapshot = self._snapshot(for_loading=True)
+        self._loaders.add(loader := Loader(snapshot, split, snapshot.source(split)))
+        return loader
+
+    def show(self, split: Split = "train", count: int = 8, epoch: int = 0) -> "Figure":
+        """Draw the first `count` samples of an epoch, as the model gets them."""
+        sizes = {"batch_size": count, "global_batch_size": None, "val_batch_size": None, "drop_last": False}
+        snapshot = self._snapshot(for_loading=True, use_worker_cache=False, num_workers=0, **sizes)
+        if split == "train":
+            (training := TrainingLoader(snapshot, snapshot.source(split))).set_epoch(epoch)
+        loader = training if split == "train" else Loader(snapshot, split, snapshot.source(split))
+        with closing(loader.shard(0, 1).to("cpu")):
+            return snapshot.plot(next(iter(loader)), split)
+
+    # Splits.
+
+    @property
+    def train_dataset(self) -> Samples:
+        return self.dataset("train")
+
+    @property
+    def val_dataset(self) -> Samples:
+        return self.dataset("val")
+
+    @property
+    def test_dataset(self) -> Samples:
+        return self.dataset("test")
+
+    @property
+    def predict_dataset(self) -> Samples:
+        return self.dataset("predict")
+
+    def dataset(self, split: Split) -> Samples:
+        if self._datasets[0] != (settings := repr(self.settings())):
+            self._datasets = settings, {}
+        if split not in self._datasets[1]:
+            snapshot = self._snapshot()
+            self._datasets[1][split] = Samples(snapshot, split, snapshot.source(split))
+        return self._datasets[1][split]
+
+    def source(self, split: Split) -> Any:
+        """`build_source`'s result, kept until a field changes."""
+        source = self.remember(split, lambda: self.build_source(split))
+        if split != "val" and not len(source):
+            raise DataError(f"Found no {split} samples in {self.data_dir}.")
+        return source
+
+    def remember(self, name: Hashable, find: Callable[[], T]) -> T:
+        """`find()`, done once for this module and its snapshots until a field that bears on the data changes."""
+        found = self._memory()
+        if name not in found:
+            found[name] = find()
+        return found[name]
+
+    def _memory(self) -> dict[Any, Any]:
+        loading = LoadingFields.__dataclass_fields__
+        settings = repr([value for name, value in self.settings().items() if name not in loading])
+        if self._found[0] != settings:
+            self._found = settings, {}
+        return self._found[1]
+
+    @property
+    def roots(self) -> list[Path]:
+        """`data_dir` as absolute paths that exist."""
+        if self.data_dir == DEMO:
+            return [demo_folder(self.write_demo)]
+        return self.existing("data_dir", self.data_dir)
+
+    @property
+    def val_roots(self) -> list[Path]:
+        """The same for `val_data_dir`; empty if that is not set."""
+        return self.existing("val_data_dir", self.val_data_dir)
+
+    @staticmethod
+    def existing(field: str, paths: Paths | None) -> list[Path]:
+        """The absolute paths in a field's value. One that is missing or listed twice is an error."""
+        found: list[Path] = []
+        for given in [] if paths is None else paths if isinstance(paths, list) else [paths]:
+            path = Path(given).expanduser().absolute()
+            if not given or not path.exists():
+                raise MissingDataError(f"{field}: '{given and path}' does not exist. Check the path.")
+            if any(path.samefile(other) for other in found):
+                raise ConfigError(f"{field} lists {path} twice, which would repeat its samples.")
+            found.append(path)
+        return found
+
+    # Order.
+
+    def run_seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", "0")) if self.shuffle_seed is None else self.shuffle_seed
+
+    def build_order(self, source: Source, split: Split, placement: Placement) -> Order:
+        training, batch_size = split == "train", self._batch_size(placement.ranks)
+        if subset := self._overfit_subset(len(source), split, batch_size * placement.ranks):
+            sampler: Sampler = Among(subset, self._plain_sampler(len(subset), split))
+        else:
+            sampler = self.build_sampler(source, split)
+        rank, ranks = (0, 1) if training and self.duplicate_act_worker_data else placement[:2]
+        if sampler.length < ranks:
+            raise ConfigError(f"The {split} split has {sampler.length} samples for {ranks} ranks. Use fewer devices.")
+        if not training:
+            return Order(sampler, self.val_batch_size or batch_size, rank, ranks)
+        # A subset chosen by hand is trained on whole, however small.
+        drop_last = self.drop_last and not self.overfit_indices
+        if drop_last and sampler.length < batch_size * ranks:
+            raise ConfigError(
+                f"The train split has {sampler.length} samples, fewer than one step of {batch_size * ranks}. "
+                "Lower batch_size, or set drop_last=false."
+            )
+        return Order(sampler, batch_size, rank, ranks, training=True, drop_last=drop_last)
+
+    def _batch_size(self, ranks: int) -> int:
+        if self.global_batch_size is None:
+            return self.batch_size
+        if self.global_batch_size % ranks:
+            raise ConfigError(f"global_batch_size={self.global_batch_size} does not divide among {ranks} ranks.")
+        return self.global_batch_size // ranks
+
+    def _plain_sampler(self, length: int, split: Split) -> Sampler:
+        if split != "train" or not self.shuffle:
+            return InOrder(length)
+        return Shuffled(length) if self.shuffle_buffer is None else Windowed(length, self.shuffle_buffer)
+
+    def _overfit_subset(self, length: int, split: Split, global_batch: int) -> tuple[int, ...]:
+        if split == "predict" or not (self.overfit or self.overfit_num_batches or self.overfit_indices):
+            return ()
+        chosen = tuple(index for index in self.overfit_indices or () if index < length)
+        if split == "train" and self.overfit_indices and max(self.overfit_indices) >= length:
+            raise ConfigError(f"overfit_indices has {max(self.overfit_indices)}, but there are {length} train samples.")
+        count = min((self.overfit_num_batches or 1) * global_batch, length)
+        return chosen or tuple(sorted(Shuffled(length)(self.shuffle_seed or 0, 0, np.arange(count)).tolist()))
+
+    # Settings.
+
+    def settings(self) -> dict[str, Any]:
+        """Every field's value, as it was set."""
+        return {field.name: self.__dict__[field.name] for field in dataclasses.fields(self)}
+
+    @property
+    def float_dtype(self) -> torch.dtype:
+        if not self.mixed_precision:
+            return torch.float32
+        return torch.bfloat16 if self.mixed_precision == "bfloat16" else torch.float16
+
+    def cache_settings(self) -> CacheSettings | None:
+        if not self.use_worker_cache:
+            return None
+        size = int(self.cache_size) if isinstance(self.cache_size, int) else None
+        return CacheSettings.outside([*self.roots, *self.val_roots], self.cache_dir, size)
+
+    def _snapshot(self, *, for_loading: bool = False, **loading: Any) -> Self:
+        """A validated copy, so that a loader is not affected by fields that change later."""
+        snapshot = type(self)(**self.settings() | loading)
+        found = self._memory()
+        snapshot._memory()
+        snapshot._found = snapshot._found[0], found
+        if for_loading and snapshot.backend == "dali":
+            require_dali()
+        return snapshot
+
+    def _save_settings(self) -> None:
+        # Not for the logger, where a key that the model shares, such as `num_classes`, would clash.
+        self._log_hyperparams = False
+        self._hparams = AttributeDict(primitive(self.settings()))
+        self._hparams_initial = AttributeDict(self._hparams)

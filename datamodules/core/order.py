@@ -1,0 +1,76 @@
+"""Cutting an epoch into steps and sharing each step among ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.core.keyed import Draws, key
+from datamodules.core.samplers import Indices, Sampler
+
+AFTER_TRAINING = -1
+"""The epoch of an evaluation pass outside `fit`."""
+
+
+class Step(NamedTuple):
+    """One rank's batch: which samples, and where in the epoch they stand."""
+
+    seed: int
+    epoch: int
+    positions: Indices
+    indices: Indices
+
+    def draws(self, purpose: int | str, rows: slice | Indices = slice(None)) -> Draws:
+        """Random numbers for these samples that do not depend on ranks, workers, batch size or backend."""
+        return Draws(key(self.seed, self.epoch, "draws", purpose), self.positions[rows])
+
+
+@dataclass(frozen=True)
+class Order:
+    """Step `s` covers positions from `s * global_batch`, and ranks take consecutive parts of it.
+
+    No position is repeated to fill a step. A tail too short to give every rank a sample borrows from the step before.
+    At batch size 1 that step has none to spare: training then joins the two, since its ranks must stay in step,
+    while evaluation lets some ranks finish a step early.
+    """
+
+    sampler: Sampler
+    batch_size: int
+    rank: int = 0
+    ranks: int = 1
+    training: bool = False
+    drop_last: bool = False
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.ranks
+
+    @cached_property
+    def _ending(self) -> tuple[int, int, int]:
+        """The number of steps, and the last one's first position and end."""
+        length = self.sampler.length
+        full, tail = divmod(length, self.global_batch)
+        if self.drop_last or not tail:
+            return full, (full - 1) * self.global_batch, full * self.global_batch
+        if tail < self.ranks and full and self.batch_size > 1:
+            return full + 1, length - self.ranks, length
+        if tail < self.ranks and full and self.training:
+            return full, (full - 1) * self.global_batch, length
+        return full + 1, length - tail, length
+
+    def __len__(self) -> int:
+        steps, start, stop = self._ending
+        return steps - (steps > 0 and stop - start <= self.rank)
+
+    def steps(self, seed: int, epoch: int, first: int = 0) -> Iterator[Step]:
+        """This rank's steps of one epoch, from step `first`."""
+        steps, last, end = self._ending
+        for number in range(first, len(self)):
+            start = last if number == steps - 1 else number * self.global_batch
+            stop = end if number == steps - 1 else min(start + self.global_batch, last)
+            each, extra = divmod(stop - start, self.ranks)
+            start += self.rank * each + min(self.rank, extra)
+            positions = np.arange(start, start + each + (self.rank < extra), dtype=np.int64)
+            yield Step(seed, epoch, positions, self.sampler(seed, epoch, positions))

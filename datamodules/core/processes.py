@@ -1,0 +1,74 @@
+"""The stock engine: a `DataLoader`'s worker processes do whole jobs."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset
+
+from datamodules.core.job import Batcher
+from datamodules.core.order import Step
+from datamodules.errors import DataModulesError
+
+
+class Delivery(NamedTuple):
+    """What the loader uses of a finished job."""
+
+    content: Any
+    kept: NDArray[np.bool_]
+    skipped: dict[str, str]
+
+    def batch(self) -> Any:
+        return self.content
+
+
+class _Jobs(Dataset[Delivery | DataModulesError]):
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher = batcher
+
+    def __getitem__(self, step: Step) -> Delivery | DataModulesError:
+        try:
+            job = self._batcher.run(step)
+        except DataModulesError as error:
+            return error  # Raised here, it would arrive with a traceback pasted into its message.
+        return Delivery(job.batch(), job.kept, job.skipped)
+
+
+class _Feed:
+    """The `DataLoader`'s sampler. Steps carry their epoch, so persistent workers have no state to go stale."""
+
+    steps: Iterator[Step]
+
+    def __iter__(self) -> Iterator[Step]:
+        return self.steps
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class Processes:
+    """Worker processes that serve one pass at a time."""
+
+    def __init__(self, batcher: Batcher, workers: int, prefetch: int, *, persistent: bool, pin: bool) -> None:
+        self._feed = _Feed()
+        self._loader = DataLoader(
+            _Jobs(batcher),
+            batch_size=None,
+            sampler=self._feed,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            prefetch_factor=min(max(prefetch // workers, 1), 2),
+            persistent_workers=persistent,
+            pin_memory=pin,
+            generator=torch.Generator(),  # Without one, each pass draws from the global generator.
+        )
+
+    def run(self, steps: Iterator[Step]) -> Iterator[Delivery]:
+        self._feed.steps = steps
+        for result in self._loader:
+            if isinstance(result, DataModulesError):
+                raise result
+            yield result

@@ -1,0 +1,80 @@
+"""Declaring a DataModule's fields: each once, with its type, range, default and description."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, dataclass_transform
+
+import pydantic.dataclasses
+from omegaconf import OmegaConf
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from datamodules.hints import did_you_mean
+
+T = TypeVar("T")
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not true or false")
+    return value
+
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
+Paths = str | Path | Annotated[list[str | Path], Field(min_length=1)]
+
+
+class _Inferred:
+    """A field that, while it is None, reads as what `infer_<name>` finds in the data."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return None
+        value = module.__dict__[self._name]
+        return getattr(module, f"infer_{self._name}")() if value is None else value
+
+    def __set__(self, module: Any, value: Any) -> None:
+        module.__dict__[self._name] = value
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(Field,))
+def datamodule(cls: type[T]) -> type[T]:
+    """Decorate every DataModule class that adds or changes fields."""
+    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True, defer_build=True)
+    made: Any = pydantic.dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False, config=config)
+    for field in dataclasses.fields(made):
+        if hasattr(made, f"infer_{field.name}"):
+            setattr(made, field.name, _Inferred(field.name))
+    return cls
+
+
+def checked_arguments(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Refuse unknown keys with a suggestion, and turn OmegaConf's containers into plain ones."""
+    names = [field.name for field in dataclasses.fields(cls)]
+    for name in given:
+        if name not in names:
+            raise ValueError(f"{cls.__name__} has no field '{name}'.{did_you_mean(name, names)}")
+    return {
+        name: OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        for name, value in given.items()
+    }
+
+
+def primitive(value: Any) -> Any:
+    """`value` as lists, dicts, strings and numbers. What has no such form, such as a callable, becomes None."""
+    if isinstance(value, pydantic.BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value) and not callable(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {primitive(name): primitive(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [primitive(item) for item in value]
+    if isinstance(value, Path):
+        return str(value.expanduser().absolute())
+    return next((kind(value) for kind in (bool, int, float, str) if isinstance(value, kind)), None)

@@ -1,0 +1,93 @@
+"""The fast engine: a pool of threads works ahead on parts of the next batches."""
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from datamodules.core.job import Batcher, Job
+from datamodules.core.order import Step
+
+PREFETCH_BYTES = 512 << 20
+_PART_SECONDS = 4e-3  # A smaller part spends too much of its time in Python.
+_INLINE_SECONDS = 250e-6  # A batch this cheap costs less than handing it to a thread and back.
+
+
+class _Pending:
+    """A job whose parts are with the pool. The thread that finishes the last part stages it."""
+
+    def __init__(self, job: Job, parts: int) -> None:
+        self.job, self.seconds = job, 0.0
+        self._left, self._lock, self._done = parts, threading.Lock(), threading.Event()
+        self._errors: dict[int, BaseException] = {}
+
+    def work(self, rows: slice) -> None:
+        began = time.perf_counter()
+        try:
+            self.job.work(rows)
+        except BaseException as error:
+            self._errors[rows.start] = error
+        with self._lock:
+            self.seconds += time.perf_counter() - began
+            self._left -= 1
+            if self._left:
+                return
+        began = time.perf_counter()
+        try:
+            if not self._errors:
+                self.job.stage()
+        except BaseException as error:
+            self._errors[0] = error
+        self.seconds += time.perf_counter() - began
+        self._done.set()
+
+    def result(self) -> Job:
+        self._done.wait()
+        if self._errors:
+            raise self._errors[min(self._errors)]
+        return self.job
+
+
+class ThreadStream:
+    """Finished jobs, in the order of `steps`. An error surfaces at its own batch, not before."""
+
+    def __init__(self, batcher: Batcher, steps: Iterator[Step], workers: int, prefetch: int) -> None:
+        self._batcher, self._steps, self._workers, self._prefetch = batcher, steps, workers, prefetch
+        self._pool = ThreadPoolExecutor(max(workers, 1), "datamodules")
+        self._pending: deque[_Pending] = deque()
+        self._depth = 1 if workers else 0
+        self._sample_seconds = _PART_SECONDS
+        weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
+
+    def __next__(self) -> Job:
+        self._submit()
+        if self._pending:
+            pending = self._pending.popleft()
+            job, seconds = pending.result(), pending.seconds
+        else:
+            began = time.perf_counter()
+            job = self._batcher.run(next(self._steps))
+            seconds = time.perf_counter() - began
+        if self._workers:
+            # Falls at once and rises slowly, since waiting for the GIL only ever inflates a timing.
+            each = seconds / len(job)
+            self._sample_seconds = min(each, 0.9 * self._sample_seconds + 0.1 * each)
+            cheap = self._sample_seconds * len(job) < _INLINE_SECONDS
+            self._depth = 0 if cheap else min(self._prefetch, max(PREFETCH_BYTES // max(job.nbytes, 1), 1))
+            self._submit()
+        return job
+
+    def _submit(self) -> None:
+        while len(self._pending) < self._depth and (step := next(self._steps, None)) is not None:
+            job = self._batcher.start(step)
+            parts = max(min(self._workers, len(job), int(len(job) * self._sample_seconds / _PART_SECONDS)), 1)
+            self._pending.append(pending := _Pending(job, parts))
+            for part in range(parts):
+                self._pool.submit(pending.work, slice(part * len(job) // parts, (part + 1) * len(job) // parts))
+
+    def close(self) -> None:
+        # The collector may close an abandoned iterator on one of the pool's own threads, which cannot wait for itself.
+        self._pool.shutdown(wait=not threading.current_thread().name.startswith("datamodules"), cancel_futures=True)
+        self._pending.clear()
