@@ -1,0 +1,73 @@
+"""A batch of equally sized pictures, on its way from rendered pixels to a finished tensor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from datamodules.core.transfer import Transfer
+from datamodules.imaging.host.finish import normalize
+from datamodules.imaging.recipe import Normalization
+from datamodules.imaging.source import Pixels
+
+_SCRATCH_BYTES = 4 << 20  # Stays in the processor's cache between one kernel and the next.
+
+
+class Finish:
+    """How (B, H, W, C) pixels become a (B, C, H, W) tensor of `dtype`. Labels have no `normalization`."""
+
+    def __init__(self, normalization: Normalization | None, dtype: torch.dtype, transfer: Transfer) -> None:
+        self._normalization, self.dtype, self.transfer = normalization, dtype, transfer
+        self.host_dtype = np.dtype(np.float32) if dtype.is_floating_point else torch.empty(0, dtype=dtype).numpy().dtype
+        if normalization is not None:
+            self._scale, self._shift = transfer.upload(normalization.scale, normalization.shift)
+
+    def on_host(self, pixels: Pixels, out: NDArray[Any]) -> None:
+        if self._normalization is None:
+            np.copyto(out, pixels.reshape(out.shape), casting="unsafe")
+        else:
+            normalize(pixels, self._normalization.scale, self._normalization.shift, out)
+
+    def on_device(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Equal to `on_host`, bit for bit."""
+        dtype = self.dtype if self._normalization is None else torch.float32
+        out = pixels.new_empty(pixels.permute(0, 3, 1, 2).shape, dtype=dtype).copy_(pixels.permute(0, 3, 1, 2))
+        if self._normalization is not None:
+            self.transfer.claim(self._scale, self._shift)
+            out.mul_(self._scale[:, None, None]).add_(self._shift[:, None, None])
+        return out.to(self.dtype)
+
+
+class Canvas:
+    """For the CPU, pictures are finished as they are painted. For CUDA they travel as rendered, a quarter the size."""
+
+    def __init__(self, shape: tuple[int, int, int, int], stored: DTypeLike, finish: Finish) -> None:
+        self.shape, self._stored, self._finish, self._transfer = shape, np.dtype(stored), finish, finish.transfer
+        count, height, width, channels = shape
+        layout = (shape, stored) if self._transfer.cuda else ((count, channels, height, width), finish.host_dtype)
+        self._array = self._transfer.allocate(*layout)
+        self.nbytes = self._array.nbytes
+
+    def paint(self, rows: slice) -> Iterator[tuple[slice, Pixels]]:
+        """Arrays for the caller to render `rows` into, each with the part of `rows` that it is for, counted from 0."""
+        count, target = rows.stop - rows.start, self._array[rows]
+        if self._transfer.cuda:
+            yield slice(0, count), target
+            return
+        at_once = max(_SCRATCH_BYTES // (target[0].size * self._stored.itemsize), 1)
+        scratch = self._transfer.pool.take((at_once, *self.shape[1:]), self._stored)
+        for start in range(0, count, at_once):
+            part = slice(start, min(start + at_once, count))
+            yield part, scratch[: part.stop - start]
+            self._finish.on_host(scratch[: part.stop - start], target[part])
+
+    def load(self, pixels: Pixels) -> None:
+        """Take all the pictures at once, on the CPU."""
+        self._finish.on_host(pixels, self._array)
+
+    def stage(self) -> torch.Tensor:
+        """On the CPU, the finished tensor. On CUDA, the uploaded pixels for `Finish.on_device`."""
+        (tensor,) = self._transfer.upload(self._array)
+        return tensor if self._transfer.cuda else tensor.to(self._finish.dtype)

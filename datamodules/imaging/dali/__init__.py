@@ -1,0 +1,1 @@
+"""The DALI backend's renderer. Importing its modules imports DALI."""

@@ -1,0 +1,87 @@
+"""Ordinary JPEG photographs, kept encoded until their crop is known."""
+
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image
+
+from datamodules.errors import DataError
+from datamodules.imaging.source import Box, Pixels
+
+_BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xE1
+_CONTEXT_ROWS = 2  # Chroma is interpolated from the row below.
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    plain: bool
+    """Grey or three-channel, and stored upright."""
+    height_at: int
+    """Where the file states its height, if rows are stored top to bottom in one scan; else 0."""
+    scan_at: int
+
+
+def _upright(segment: bytes) -> bool:
+    if not segment.startswith(b"Exif\0\0"):
+        return b"tiff:Orientation" not in segment
+    with suppress(Exception):  # Pillow's parser raises many kinds on a damaged tag, which then counts as absent.
+        exif = Image.Exif()
+        exif.load(segment)
+        return exif.get(ExifTags.Base.Orientation) not in range(2, 9)
+    return True
+
+
+def read_header(data: bytes) -> Header | None:
+    """None for a file that is not an 8-bit Huffman JPEG with tidy segments."""
+    at, frame, upright = 2, 0, True
+    with suppress(struct.error, IndexError):
+        while data[at] == 0xFF:
+            marker, length = struct.unpack_from(">BH", data, at + 1)
+            if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
+                frame = at
+            elif marker == _APP1:
+                upright = upright and _upright(data[at + 4 : at + 2 + length])
+            elif marker == _SCAN and frame:
+                bits, height, width, channels = struct.unpack_from(">BHHB", data, frame + 4)
+                one_scan = data[frame + 1] != _PROGRESSIVE and data[at + 4] == channels
+                header = Header(height, width, upright and channels in (1, 3), (frame + 5) * one_scan, at)
+                return header if bits == 8 and height and width else None
+            at += 2 + length
+    return None
+
+
+class Jpeg:
+    """A plain JPEG. `fallback` decodes the whole file where TurboJPEG has a complaint that harms no pixel."""
+
+    def __init__(self, data: bytes, header: Header, path: str, fallback: Callable[[bytes, str], Pixels]) -> None:
+        self.data, self.shape = data, (header.height, header.width, 3)
+        self._header, self._path, self._fallback = header, path, fallback
+
+    def decode(self, box: Box) -> tuple[Pixels, int, int]:
+        """Decoding must start at the top, but stops below the box when the header is made to say that it ends there."""
+        rows, at = box[2] + _CONTEXT_ROWS, self._header.height_at
+        data: bytes | bytearray = self.data
+        if at and rows < self._header.height:
+            data = bytearray(data)
+            data[at : at + 2] = rows.to_bytes(2)
+        else:
+            rows = self._header.height
+        pixels = np.empty((rows, self._header.width, 3), np.uint8)
+        unwritten = (b"\x01\xfe\x7f\xfe\x01" * self._header.width)[: 3 * self._header.width]
+        last_row = pixels.data.cast("B")[-len(unwritten) :]
+        last_row[:] = unwritten
+        try:
+            simplejpeg.decode_jpeg(data, buffer=pixels)
+        except ValueError as error:
+            complaint = str(error)
+            if "extraneous bytes" in complaint and last_row.tobytes() != unwritten:
+                return pixels, 0, 0  # Those are the rows that were left out.
+            if "Corrupt JPEG" in complaint and "extraneous bytes" not in complaint:
+                raise DataError(f"Cannot decode {self._path}: {complaint}") from None
+            return self._fallback(self.data, self._path), 0, 0
+        return pixels, 0, 0

@@ -1,0 +1,95 @@
+"""A plan: everything that a recipe decided for one view of some pictures, in a form that needs no more choices."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+# Columns of `Plan.geometry`. Each of the first five names a (vertical, horizontal) pair.
+ORIGIN, EXTENT, SCALED, OFFSET, FLIP, TRANSPOSE, CUBIC = 0, 2, 4, 6, 8, 10, 11
+LUMA = np.array([0.299, 0.587, 0.114])
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    """A change to the pixels, after the geometry. Arrays have a row for each picture of the plan."""
+
+    active: NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class ColorMatrix(Effect):
+    """`matrix @ (r, g, b, 1)` for each pixel. The last column is a share of full brightness."""
+
+    matrix: NDArray[np.float32]
+
+    def scaled(self, channels: int, white: float) -> NDArray[np.float32]:
+        """The matrices for pixel values up to `white`. Unless RGB, a 1x2 one that treats every band as grey."""
+        matrix = self.matrix * np.array([1, 1, 1, white], np.float32)
+        if channels == 3:
+            return matrix
+        grey = LUMA @ matrix
+        return np.stack([grey[:, :3].sum(axis=1), grey[:, 3]], axis=1)[:, None].astype(np.float32)
+
+
+class Plan:
+    """Rendered in this order: cut a box, resize it, take a window of that, flip, transpose, apply the effects.
+
+    Attributes are `(pictures, 2)` arrays, vertical first:
+
+    - `origin`, `extent`: the box, inside the stored picture.
+    - `scaled`: the box's size once resized.
+    - `offset`, `shape`: the window, in resized pixels. What lies outside the resized box is padding.
+    """
+
+    def __init__(self, sizes: NDArray[np.int64]) -> None:
+        self.geometry = np.zeros((len(sizes), CUBIC + 1), np.int64)
+        self.origin, self.extent, self.scaled, self.offset, self.flip = (
+            self.geometry[:, column : column + 2] for column in (ORIGIN, EXTENT, SCALED, OFFSET, FLIP)
+        )
+        self.transpose, self.cubic = self.geometry[:, TRANSPOSE], self.geometry[:, CUBIC]
+        self.extent[:] = self.scaled[:] = sizes
+        self.shape = np.array(sizes, np.int64)
+        self.effects: list[Effect] = []
+
+    def __len__(self) -> int:
+        return len(self.geometry)
+
+    def crop(self, corner: ArrayLike, shape: ArrayLike) -> None:
+        """Keep `shape` pixels from `corner` of the picture so far; either may reach outside it."""
+        self.offset += np.asarray(corner, np.int64)
+        self.shape[:] = shape
+        # Along an axis that is not resized the box itself shrinks, so that no more than needed is decoded.
+        start = np.minimum(np.maximum(self.offset, 0), self.scaled - 1)
+        length = np.maximum(np.minimum(self.offset + self.shape, self.scaled) - start, 1)
+        plain = self.scaled == self.extent
+        self.origin += start * plain
+        self.offset -= start * plain
+        self.extent[:] = np.where(plain, length, self.extent)
+        self.scaled[:] = np.where(plain, length, self.scaled)
+
+    def resize(self, shape: ArrayLike) -> None:
+        """Resize the picture so far. Earlier resizes merge with this one, so pixels are filtered once."""
+        if not self.offset.any() and (self.shape == self.scaled).all():
+            self.scaled[:] = self.shape[:] = shape
+            return
+        ratio, back = np.asarray(shape) / self.shape, self.extent / self.scaled
+        start = np.clip(self.offset, 0, self.scaled - 1)
+        stop = np.clip(self.offset + self.shape, start + 1, self.scaled)
+        first = np.minimum(np.rint(start * back).astype(np.int64), self.extent - 1)
+        before, end = np.rint((start - self.offset) * ratio), np.rint((stop - self.offset) * ratio)
+        self.origin += first
+        self.extent[:] = np.maximum(np.rint(stop * back) - first, 1)
+        self.scaled[:] = np.maximum(end - before, 1)
+        self.offset[:] = -before
+        self.shape[:] = shape
+
+    def recolor(self, active: NDArray[np.bool_], matrix: NDArray[np.floating]) -> None:
+        """Apply a `(pictures, 3, 4)` colour matrix where `active`, merged with one that directly precedes it."""
+        matrix = np.where(active[:, None, None], matrix, np.eye(3, 4))
+        if self.effects and isinstance(last := self.effects[-1], ColorMatrix):
+            self.effects.pop()
+            merged = matrix[:, :, :3] @ last.matrix
+            merged[:, :, 3] += matrix[:, :, 3]
+            matrix, active = merged, active | last.active
+        self.effects.append(ColorMatrix(active, matrix.astype(np.float32)))
