@@ -1,0 +1,5 @@
+"""Classification: batches of `(image, target)`."""
+
+from datamodules.classification.image_folder import ImageFolderDataModule
+
+__all__ = ["ImageFolderDataModule"]
