@@ -1,0 +1,1 @@
+"""Our loaders and their peers, timed in turn in one run. See `python -m benchmarks --help`."""

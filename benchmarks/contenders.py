@@ -1,0 +1,83 @@
+"""Building blocks for workloads."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+import datamodules
+from datamodules.core.machine import usable_cores
+
+Contender = Callable[[Path, Path], Iterator[Any]]
+"""From a dataset's folder and an empty scratch folder to endless batches."""
+
+CORES = usable_cores()
+
+
+def endless(loader: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        yield from loader
+
+
+def ours(name: str, cache: str, **settings: Any) -> Contender:
+    """Training batches of a named module, with the cache `off`, `warm`, or `filling` in an ever new first epoch."""
+
+    def start(data: Path, scratch: Path) -> Iterator[Any]:
+        options = {"data_dir": data, "cache_dir": scratch, "use_worker_cache": cache != "off"} | settings
+        module = datamodules.create(name, **options)
+        if cache == "filling":
+            return _filling(module)
+        return endless(warmed(module) if cache == "warm" else module.train_dataloader())
+
+    return start
+
+
+def warmed(module: Any) -> Any:
+    """A training loader whose cache has taken all that it can."""
+    for epoch in range(3):
+        loader = module.train_dataloader()
+        loader.set_epoch(epoch)
+        for _ in loader:
+            pass
+        loader.close()
+    os.sync()
+    return module.train_dataloader()
+
+
+def _filling(module: Any) -> Iterator[Any]:
+    from datamodules.core.cache.space import Space
+
+    while True:
+        loader = module.train_dataloader()
+        yield from loader
+        loader.close()
+        Space(module.cache_settings()).clear()
+
+
+def stock(dataset: Dataset[Any], batch_size: int, **options: Any) -> Iterator[Any]:
+    """A dataset in a `DataLoader`, tuned as PyTorch's performance guide advises."""
+    tuned = {"num_workers": CORES, "persistent_workers": True, "shuffle": True, "drop_last": True}
+    return endless(DataLoader(dataset, batch_size, **tuned | options))
+
+
+def dali_batches(pipeline: Any) -> Iterator[Any]:
+    """A hand-written pipeline's outputs as tensors, without a copy."""
+    import torch
+
+    pipeline.build()
+    while True:
+        yield [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
+
+
+def textured(random: np.random.Generator, height: int, width: int, grain: float = 6.0) -> Image.Image:
+    """A picture with detail at every scale, which compresses about as a photograph does."""
+    total = np.zeros((height, width, 3), np.float32)
+    for cell, strength in ((128, 0.5), (24, 0.3), (5, 0.2)):
+        coarse = random.integers(0, 256, (height // cell + 2, width // cell + 2, 3), np.uint8)
+        total += strength * np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
+    total += grain * random.standard_normal((height, width, 1), np.float32)
+    return Image.fromarray(total.clip(0, 255).astype(np.uint8))

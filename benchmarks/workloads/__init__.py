@@ -1,0 +1,5 @@
+"""A file for each workload, with:
+
+- `generate(folder)`, which writes stand-in data at the real sizes;
+- `OURS` and `PEERS`, which map a name to a `Contender`. Each yields the same finished batch.
+"""

@@ -1,0 +1,79 @@
+"""ImageNet training: a random resized crop to 224x224, a mirror and normalisation, as float32 (64, 3, 224, 224)."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.contenders import CORES, dali_batches, ours, stock, textured
+from datamodules.imaging.recipe import IMAGENET_MEAN, IMAGENET_STD
+
+BATCH, SIZE, AREA, RATIO = 64, 224, (0.08, 1.0), (0.75, 1.25)
+_SETTINGS = {"batch_size": BATCH, "val_fraction": 0}
+
+
+def generate(folder: Path) -> None:
+    """4,000 JPEGs of ImageNet's usual sizes: 200 pictures, copied into each of 20 classes."""
+    random, first = np.random.default_rng(0), folder / "train" / "0"
+    first.mkdir(parents=True)
+    for number in range(200):
+        height, width = [(375, 500), (333, 500), (500, 375), (480, 640)][number % 4]
+        textured(random, height, width).save(first / f"{number}.JPEG", quality=92, subsampling=0)
+    for label in range(1, 20):
+        shutil.copytree(first, first.with_name(str(label)))
+
+
+def _torchvision(data: Path, scratch: Path) -> Iterator[Any]:
+    from torchvision.datasets import ImageFolder
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    steps = [
+        v2.RandomResizedCrop(SIZE, AREA, RATIO, antialias=True),
+        v2.RandomHorizontalFlip(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(IMAGENET_MEAN, IMAGENET_STD, inplace=True),
+    ]
+    return stock(ImageFolder(data / "train", v2.Compose(steps), loader=lambda path: decode_image(path, "RGB")), BATCH)
+
+
+def _albumentations(data: Path, scratch: Path) -> Iterator[Any]:
+    import albumentations as A
+    import cv2
+    from albumentations.pytorch import ToTensorV2
+    from torchvision.datasets import ImageFolder
+
+    cv2.setNumThreads(0)
+    steps = A.Compose([A.RandomResizedCrop((SIZE, SIZE), AREA, RATIO), A.HorizontalFlip(), A.Normalize(), ToTensorV2()])
+    dataset = ImageFolder(
+        data / "train",
+        lambda image: steps(image=image)["image"],
+        loader=lambda path: cv2.imread(path, cv2.IMREAD_COLOR_RGB),
+    )
+    return stock(dataset, BATCH)
+
+
+def _dali(data: Path, scratch: Path) -> Iterator[Any]:
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=BATCH, num_threads=CORES, device_id=None, exec_dynamic=True)
+    def pipeline() -> Any:
+        jpeg, label = fn.readers.file(file_root=str(data / "train"), random_shuffle=True)
+        image = fn.decoders.image_random_crop(jpeg, random_area=AREA, random_aspect_ratio=RATIO, num_attempts=100)
+        image = fn.resize(image, size=(SIZE, SIZE), interp_type=types.INTERP_LINEAR, antialias=True)
+        mean, std = [255 * value for value in IMAGENET_MEAN], [255 * value for value in IMAGENET_STD]
+        return fn.crop_mirror_normalize(image, mean=mean, std=std, mirror=fn.random.coin_flip()), label
+
+    return dali_batches(pipeline())
+
+
+OURS = {
+    "ours, cache warm": ours("imagenet", "warm", **_SETTINGS),
+    "ours, cache off": ours("imagenet", "off", **_SETTINGS),
+    "ours, cache filling": ours("imagenet", "filling", **_SETTINGS),
+    "ours, backend=dali": ours("imagenet", "off", backend="dali", **_SETTINGS),
+}
+PEERS = {"DALI": _dali, "torchvision": _torchvision, "Albumentations": _albumentations}
