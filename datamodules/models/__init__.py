@@ -1,0 +1,1 @@
+"""Small reference LightningModules, so that `train.py` really trains."""
