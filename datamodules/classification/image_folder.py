@@ -23,6 +23,7 @@ class ImageFolderDataModule(FolderDataModule):
     """Random resized crops and mirrors for training, and a centre crop for evaluation, as in sota_imagenet."""
 
     demo_defaults: ClassVar[dict[str, Any]] = {"image_size": 32, "batch_size": 32, "min_area": 0.5}
+    demo_epochs: ClassVar[int] = 6
 
     batch_size: Count = Field(default=256, description="Samples in a batch on each device.")
     image_size: Count = Field(default=224, description="The side of the square output.")
@@ -39,6 +40,13 @@ class ImageFolderDataModule(FolderDataModule):
 
     def infer_num_classes(self) -> int:
         return len(self.class_names)
+
+    @property
+    def reference_model(self) -> str:
+        return "resnet18"
+
+    def model_arguments(self) -> dict[str, Any]:
+        return {"num_classes": self.num_classes}
 
     def write_demo(self, folder: Path) -> None:
         write_class_folders(folder)

@@ -1,0 +1,2 @@
+_target_: datamodules.models.classifier.Classifier
+arch: resnet18
