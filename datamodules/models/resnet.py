@@ -13,7 +13,7 @@ from datamodules.hints import did_you_mean
 
 def resnet(arch: str, channels: int = 3) -> tuple[nn.Module, int]:
     """An untrained torchvision ResNet without its last layer, and the width of its output."""
-    known = models.list_models(models.resnet)
+    known = models.list_models(models, include=["resne*", "wide_resnet*"])
     if arch not in known:
         raise ConfigError(f"arch must be one of {', '.join(known)}, not '{arch}'.{did_you_mean(arch, known)}")
     network = models.get_model(arch, zero_init_residual=True)
