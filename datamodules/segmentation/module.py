@@ -1,7 +1,7 @@
 """The segmentation family's fields and batch."""
 
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -36,6 +36,13 @@ class SegmentationDataModule(ImageDataModule):
     def ignore_index(self) -> int:
         """The label of pixels that are not scored, padding among them."""
         return VOID
+
+    @property
+    def reference_model(self) -> str:
+        return "unet"
+
+    def model_arguments(self) -> dict[str, Any]:
+        return {"num_classes": self.num_classes, "ignore_index": self.ignore_index}  # type: ignore[attr-defined]
 
     def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
         return Rendering(
