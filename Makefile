@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/python train.py data=cityscapes
 
 test: .venv/.installed-test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/.installed-test
 	$(BIN)/ruff check .

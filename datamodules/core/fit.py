@@ -57,11 +57,19 @@ class Fit:
         """The run's place, less any batch that was fetched but not trained on."""
         _restore(self._trainer)
         cursor = _CURSORS.get(self._trainer, {}).get(self._slot)
-        if cursor is None or not self._progress.total.ready:  # The latter: a Tuner's trial runs were undone.
+        if cursor is None or (cursor.step and not self._progress.total.ready):  # A Tuner's trial runs were undone.
             return Cursor(epoch=self._trainer.current_epoch)
         if cursor.step == 1 and self._progress.current.ready > self._progress.current.processed:
             return cursor._replace(step=0)
         return cursor
+
+    def stretch_ended_epoch(self, was: int, length: int) -> None:
+        """Make an epoch that ended after `was` batches count as ended under a loader of another `length` too."""
+        combined, current = self._trainer.fit_loop._combined_loader, self._progress.current
+        if combined is not None and len(combined.flattened) == 1 and current.ready == was:
+            extra = min([length, *(combined.limits or ())]) - was
+            for counter in ("ready", "started", "processed", "completed"):
+                setattr(current, counter, getattr(current, counter) + extra)
 
     def keep(self, cursor: Cursor) -> None:
         _CURSORS.setdefault(self._trainer, {})[self._slot] = cursor

@@ -118,7 +118,7 @@ class TrainingLoader(Loader):
         placement, fit = self._placement(), Fit.of(self)
         order = self._order(placement)
         fit = fit if fit is not None and fit.fetching else None
-        if (cursor := self._begin(order, placement, fit)) is None:
+        if (cursor := self._begin(order, fit)) is None:
             return
         assert cursor.seed is not None
         seed = key(cursor.seed, placement.rank) if self._module.duplicate_act_worker_data else cursor.seed
@@ -136,14 +136,17 @@ class TrainingLoader(Loader):
 
     def state_dict(self) -> dict[str, Any]:
         """What training has consumed; prefetched batches do not count. It is the same on every rank."""
-        return (fit.cursor() if (fit := Fit.of(self)) else self._cursor).to_state()
+        cursor = fit.cursor() if (fit := Fit.of(self)) else self._cursor
+        return (cursor._replace(seed=self._seed) if cursor.seed is None else cursor).to_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`, on any ranks, workers or backend with the same global batch."""
-        cursor = Cursor.from_state(state)
+        cursor, order, fit = Cursor.from_state(state), self._order(self._placement()), Fit.of(self)
         if cursor.mid_epoch:
-            cursor.require(self._layout(self._order(self._placement())))
-        self._move(cursor, Fit.of(self))
+            cursor.require(self._layout(order))
+        elif fit is not None and cursor.step and cursor.layout != self._layout(order):
+            fit.stretch_ended_epoch(cursor.step, len(order))
+        self._move(cursor, fit)
         self._resuming = True
 
     def _move(self, cursor: Cursor, fit: Fit | None) -> None:
@@ -155,7 +158,7 @@ class TrainingLoader(Loader):
         sampling = key(repr(order.sampler), order.drop_last, str(self._module.shuffle_seed))
         return Layout(order.global_batch, self._source.fingerprint, f"{sampling:x}")
 
-    def _begin(self, order: Order, placement: Placement, fit: Fit | None) -> Cursor | None:
+    def _begin(self, order: Order, fit: Fit | None) -> Cursor | None:
         """Where this pass starts, or None if a resumed Trainer asks for more of an epoch that had ended."""
         layout, last = self._layout(order), self._cursor if fit is None else fit.cursor()
         if fit is None:
@@ -163,14 +166,14 @@ class TrainingLoader(Loader):
         else:
             # The Trainer's count rules, since only it knows which batches its checkpoint holds as trained.
             steps, first = int(min(len(order), fit.steps)), fit.taken % len(order)
-            ended = last.step > 0 and not last.mid_epoch
-            if fit.taken >= fit.steps or (fit.taken and ended and last.layout != layout):
+            if fit.taken >= fit.steps:
                 return None
         self._resuming = False
         if first:
             last.require(layout)
         # A callback's look at a batch may happen on one rank alone, so it must not wait for the others.
-        if placement.ranks > 1 and distributed() and "rank" not in self._chosen and (fit or not calling_trainer()):
+        together = trainer.world_size > 1 and fit is not None if (trainer := calling_trainer()) else True
+        if together and distributed() and "rank" not in self._chosen:
             self._agree(layout)
         seed = self._seed if last.seed is None or self._module.shuffle_seed is not None else last.seed
         return Cursor(last.epoch if first else last.next_epoch(), first, steps, seed, layout)

@@ -84,6 +84,11 @@ class DataModule(CommonFields, LightningDataModule):
 
     __str__ = __repr__
 
+    def _repr_html_(self) -> str:
+        from datamodules.core.summary import summary_html  # noqa: PLC0415
+
+        return summary_html(self)
+
     # What a dataset and its family provide.
 
     def build_source(self, split: Split) -> Source:
