@@ -20,6 +20,13 @@ def require_dali() -> None:
         ) from None
 
 
+def placed(node: Any) -> Any:
+    """A graph's node on the GPU, if the pipeline that is being defined has one."""
+    from nvidia.dali import Pipeline  # noqa: PLC0415
+
+    return node if Pipeline.current().device_id is None else node.gpu()
+
+
 def define(graph: Callable[[], Any], batch_size: int, threads: int, device: torch.device) -> Any:
     """An unbuilt pipeline; for CUDA too this needs no GPU. `graph` may branch on per-sample flags with `if`."""
     from nvidia.dali import pipeline_def  # noqa: PLC0415

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from nvidia.dali import fn, types
+from nvidia.dali import Pipeline, fn, types
 
+from datamodules.core.dali import placed
 from datamodules.imaging.dali.effects import PixelType, stage
 from datamodules.imaging.plan import Plan
 
@@ -17,7 +18,6 @@ Effects = tuple[tuple[Callable[..., Any], tuple[str, ...]], ...]
 class Blueprint(NamedTuple):
     """All that shapes the graph; the rest is fed."""
 
-    gpu: bool
     photographs: bool
     pixels: PixelType
     fill: tuple[float, ...]
@@ -81,15 +81,12 @@ def _view(picture: Any, fed: Inputs, effects: Effects, blueprint: Blueprint) -> 
     return picture
 
 
-def _placed(picture: Any, blueprint: Blueprint) -> Any:
-    return picture.gpu() if blueprint.gpu else picture
-
-
 def graph(blueprint: Blueprint, names: Sequence[Sequence[str]]) -> Callable[[], tuple[Any, ...]]:
     """A graph with an HWC output for each view, whose inputs are `names` behind that view's number.
 
     Its other inputs are `pixels`, decoded on the host, and for photographs `jpeg`, `encoded`, `corner` and `span`.
-    Each sample has a placeholder in the one of `pixels` and `jpeg` that it does not use.
+    Each sample has a placeholder in the one of `pixels` and `jpeg` that it does not use. A last output
+    is then the bottom right pixel of each decoded picture.
     """
 
     def render() -> tuple[Any, ...]:
@@ -102,17 +99,18 @@ def graph(blueprint: Blueprint, names: Sequence[Sequence[str]]) -> Callable[[], 
                     corner,
                     span,
                     axis_names="HW",
-                    device="mixed" if blueprint.gpu else "cpu",
+                    device="cpu" if Pipeline.current().device_id is None else "mixed",
                     output_type=types.RGB,
                     adjust_orientation=False,  # Turned photographs are decoded on the host.
                     jpeg_fancy_upsampling=True,
                     affine=False,
                 )
             else:
-                picture = _placed(decoded, blueprint)
+                picture = placed(decoded)
         else:
-            picture = _placed(decoded, blueprint)
+            picture = placed(decoded)
         fed = [{name: _fed(f"{view}/{name}") for name in inputs} for view, inputs in enumerate(names)]
-        return tuple([_view(picture, fed[view], effects, blueprint) for view, effects in enumerate(blueprint.views)])
+        views = [_view(picture, fed[view], effects, blueprint) for view, effects in enumerate(blueprint.views)]
+        return (*views, picture[-1, -1]) if blueprint.photographs else tuple(views)
 
     return render

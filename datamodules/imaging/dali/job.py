@@ -9,8 +9,10 @@ from nvidia.dali import types
 
 from datamodules.core.dali import Runner
 from datamodules.core.order import Step
+from datamodules.errors import DataError
 from datamodules.imaging.dali.effects import PixelType
 from datamodules.imaging.dali.graph import Blueprint, Inputs, graph, view_inputs
+from datamodules.imaging.fixed import whole
 from datamodules.imaging.job import ImageBatcher, ImageJob
 from datamodules.imaging.jpeg import Jpeg
 from datamodules.imaging.plan import Plan
@@ -45,7 +47,7 @@ class DaliJob(ImageJob):
     def stage(self) -> None:
         try:
             super().stage()
-        except RuntimeError:
+        except (RuntimeError, DataError):
             if self._host_decodes:
                 raise
             # DALI names no file. The host does, or skips it, or reads what DALI could not.
@@ -70,19 +72,29 @@ class DaliJob(ImageJob):
             inputs["corner"] = boxes[:, :2].astype(np.int32)
             inputs["span"] = (boxes[:, 2:] - boxes[:, :2]).astype(np.int32)
         fill = tuple(map(float, self.batcher.rendering.normalization.fill))
-        return Blueprint(self.batcher.transfer.cuda, source.photographs, pixel_type, fill, effects), list(views), inputs
+        return Blueprint(source.photographs, pixel_type, fill, effects), list(views), inputs
 
     def staged_views(self) -> list[torch.Tensor]:
         blueprint, views, inputs = self.feed()
         inputs |= {f"{number}/{name}": values for number, view in enumerate(views) for name, values in view.items()}
         rendered = self.batcher.runner(blueprint, views)(len(self), inputs)
+        if blueprint.photographs:
+            self._check_ends(rendered.pop())
         self._pictures.clear()
-        if blueprint.gpu:
+        if self.batcher.transfer.cuda:
             self.nbytes += sum(pixels.nbytes for pixels in rendered)
             return rendered
         for view, pixels in enumerate(rendered):
             self.canvas(view).load(pixels.numpy())
         return super().staged_views()
+
+    def _check_ends(self, last_pixels: torch.Tensor) -> None:
+        """Where a JPEG's data runs out, DALI paints the rest mid-grey and says nothing. The host's decoder does."""
+        with self.batcher.transfer.side_stream():
+            grey = (last_pixels.cpu().numpy() == 128).all(axis=1)
+        for row in np.flatnonzero(grey & self.kept).tolist():
+            if isinstance(picture := self._pictures[row], Jpeg):
+                whole(picture)
 
 
 class DaliBatcher(ImageBatcher):
