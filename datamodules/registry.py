@@ -1,6 +1,7 @@
-"""DataModules by name. A name is a file in `conf/data/`: a class, and what the preset changes in it."""
+"""DataModules by name: a file in `conf/data/` with a class and what it changes, or another package's entry point."""
 
 from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from datamodules.hints import did_you_mean
 
 _PACKAGE = Path(__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+ENTRY_POINTS = "datamodules.datasets"
 
 # The ModelZoo processors that each preset replaces.
 PROCESSORS = {
@@ -34,19 +36,25 @@ PROCESSORS = {
 }
 
 
-def names() -> list[str]:
-    """What `create` and `data=NAME` accept."""
-    return sorted(path.stem for path in (CONF / "data").glob("*.yaml"))
+def _plugins() -> dict[str, str]:
+    """The classes that installed packages offer, by name. None is imported until it is asked for."""
+    return {point.name: f"{point.module}.{point.attr}" for point in entry_points(group=ENTRY_POINTS)}
 
 
-def preset(name: str) -> dict[str, Any]:
-    """A name's `_target_` and settings."""
-    name = PROCESSORS.get(name, name)
-    if name not in names():
-        raise ConfigError(
-            f"There is no dataset '{name}'.{did_you_mean(name, names())} Choose from: {', '.join(names())}."
-        )
-    settings: Any = OmegaConf.to_container(OmegaConf.load(CONF / "data" / f"{name}.yaml"))
+def names(group: str = "data") -> list[str]:
+    """What `create` and `data=NAME` accept; or `model=NAME` or `trainer=NAME`, for those groups."""
+    return sorted({*(path.stem for path in (CONF / group).glob("*.yaml")), *(_plugins() if group == "data" else ())})
+
+
+def preset(name: str, group: str = "data") -> dict[str, Any]:
+    """A name's `_target_` and settings. Another package cannot take over a name that is built in."""
+    name, known = PROCESSORS.get(name, name), names(group)
+    if name not in known:
+        kind = "dataset" if group == "data" else group
+        raise ConfigError(f"There is no {kind} '{name}'.{did_you_mean(name, known)} Choose from: {', '.join(known)}.")
+    if not (path := CONF / group / f"{name}.yaml").exists():
+        return {"_target_": _plugins()[name]}
+    settings: Any = OmegaConf.to_container(OmegaConf.load(path))
     return dict(settings)
 
 
@@ -55,7 +63,7 @@ def resolve_target(target: str) -> Any:
     module, _, name = target.rpartition(".")
     try:
         found = import_module(module)
-    except (ImportError, ValueError) as error:
+    except (ImportError, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot import '{target}': {error}. Give an importable path, as in my.pkg.Class.") from None
     if not hasattr(found, name):
         raise ConfigError(f"'{module}' has no '{name}'.{did_you_mean(name, dir(found))}")

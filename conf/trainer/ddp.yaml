@@ -1,0 +1,3 @@
+# Every GPU of the node.
+strategy: ddp
+devices: auto

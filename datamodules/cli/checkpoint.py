@@ -1,0 +1,129 @@
+"""The settings that a checkpoint carries. A checkpoint is data: it may come from anyone, so it cannot choose code."""
+
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from datamodules.cli.layers import TARGET, Layer, Tree, literal, targets
+from datamodules.errors import ConfigError, DataError, MissingDataError
+from datamodules.registry import names, preset
+
+RECORD = "datamodules_run"
+"""The checkpoint's key for the run's settings."""
+LAST = Path("checkpoints", "last.ckpt")
+LENGTH = ("max_epochs", "max_steps", "max_time")
+
+# What shapes the training, as opposed to where it runs and what it logs.
+_COURSE = (
+    "accumulate_grad_batches",
+    "check_val_every_n_epoch",
+    "gradient_clip_algorithm",
+    "gradient_clip_val",
+    "limit_train_batches",
+    "limit_val_batches",
+    "precision",
+    "val_check_interval",
+)
+
+
+def _load(path: Path) -> Tree:
+    import torch  # noqa: PLC0415
+
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise DataError(
+            f"{path} holds more than tensors and plain values, and loading such a file could run code. "
+            "Save it again with primitive hyperparameters only."
+        ) from None
+    except Exception as error:
+        cause = error.strerror if isinstance(error, PermissionError) else "it is damaged, or is no checkpoint"
+        raise DataError(f"Cannot load {path}: {cause}.") from None
+    if not isinstance(content, dict) or not {"state_dict", "pytorch-lightning_version"} <= content.keys():
+        raise DataError(f"{path} is not a Lightning checkpoint. Load bare weights in your model's constructor.")
+    return content
+
+
+class Record(BaseModel):
+    """What a checkpoint keeps of its run's config."""
+
+    seed: int
+    data: Tree
+    model: Tree
+    trainer: Tree
+    choices: dict[str, str | None]
+    facts: list[str]
+    """The model's arguments that came from the data."""
+
+    @classmethod
+    def of(cls, settings: Tree, choices: dict[str, str | None], facts: list[str]) -> "Record":
+        """Loggers and callbacks stay behind, since their settings may hold secrets and checkpoints get passed on."""
+        trainer = {key: value for key, value in settings["trainer"].items() if key in _COURSE + LENGTH}
+        return cls(**settings | {"trainer": trainer}, choices=choices, facts=facts)
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    record: Record | None
+    """None unless `train.py` saved it."""
+    shapes: dict[str, tuple[int, ...]]
+    step: int
+    resumable: bool
+
+    @classmethod
+    def open(cls, given: Any) -> "Checkpoint":
+        """`given` is the file or its run folder."""
+        path = Path(str(given)).expanduser().absolute()
+        path = path / LAST if given and path.is_dir() else path
+        if not path.is_file():
+            raise MissingDataError(
+                f"ckpt_path: '{given and path}' does not exist. Give a checkpoint or its run folder."
+            )
+        content = _load(path)
+        shapes = {name: tuple(value.shape) for name, value in content["state_dict"].items() if hasattr(value, "shape")}
+        try:
+            record = Record.model_validate(content[RECORD]) if RECORD in content else None
+        except ValidationError:
+            raise DataError(f"{path} has settings that this release cannot read. Upgrade datamodules.") from None
+        return cls(path, record, shapes, content.get("global_step", 0), "optimizer_states" in content)
+
+    def layer(self, stage: str, above: Sequence[Layer]) -> Layer:
+        """The run's seed, data and model and, to go on fitting, its course. `above` is what the user has set."""
+        if (record := self.record) is None:
+            return Layer()
+        # The data says these anew, unless it is only to be predicted on.
+        facts = () if stage == "predict" else record.facts
+        model = {key: value for key, value in record.model.items() if key not in facts}
+        new_length = any(key in layer.values.get("trainer", ()) for layer in above for key in LENGTH)
+        kept = () if stage != "fit" else _COURSE if new_length else _COURSE + LENGTH
+        trainer = {key: value for key, value in record.trainer.items() if key in kept}
+        choices = {group: name for group in ("data", "model") if (name := record.choices.get(group)) in names(group)}
+        values = {"seed": record.seed, "data": record.data, "model": model, "trainer": trainer}
+        return Layer(choices, literal(values))
+
+    def require_chosen_code(self, tree: Tree, trusted: Sequence[Tree]) -> None:
+        """Refuse a `_target_` in `tree` that neither a named preset nor the user put in that place."""
+        presets = ({group: preset(name, group)} for group in ("data", "model") for name in names(group))
+        allowed = [found for other in (*trusted, *presets) for found in targets(other, "")]
+        for key, target in targets(tree, ""):
+            if (key, target) not in allowed:
+                raise ConfigError(
+                    f"{self.path} asks for the class {target!r}, and a checkpoint may not choose code to run. If you "
+                    f"trust it, add {key[1:]}.{TARGET}={target}, or config= with that run's config.yaml."
+                )
+
+    def require_fit(self, model: Any) -> None:
+        """Say in one line what `load_state_dict` would say in hundreds."""
+        from torch.nn.parameter import is_lazy  # noqa: PLC0415
+
+        for name, value in model.state_dict().items():
+            if not hasattr(value, "shape") or is_lazy(value) or (name not in self.shapes and not model.strict_loading):
+                continue
+            if (saved := self.shapes.get(name, "missing")) != tuple(value.shape):
+                raise ConfigError(
+                    f"{self.path} does not fit this {type(model).__name__}: '{name}' is {saved} there and "
+                    f"{tuple(value.shape)} here. Use the model that it was trained with, on data with the same classes."
+                )

@@ -1,0 +1,73 @@
+"""The DataModule that a config asks for."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from datamodules.cli.build import checked, find, instantiate
+from datamodules.cli.compose import Config
+from datamodules.cli.layers import TARGET, Tree, targets
+from datamodules.cli.terminal import say
+from datamodules.core.demo import DEMO
+from datamodules.core.module import DataModule
+from datamodules.core.schema import Whole, primitive
+from datamodules.errors import ConfigError
+from datamodules.registry import names
+
+DEMO_NOTICE = "This is generated demo data, since no data was named. Set data.data_dir=DIR to use your own."
+_PLACES = ("data_dir", "val_data_dir")
+
+
+def _names_data(settings: Tree) -> bool:
+    """Whether a setting says where any data is, even if it is empty."""
+    endings = ("_dir", "_files", "_file", "_path", "mixture")
+    return any(str(key).endswith(endings) and key != "cache_dir" for key in settings)
+
+
+def choose_demo(config: Config) -> bool:
+    """Take the demo data if nothing at all is said of where the data is, and say whether that was so."""
+    if TARGET not in (settings := config.tree["data"]) or config.checkpoint or config["params"] is not None:
+        return False
+    fields = getattr(find(config["data"][TARGET], "data"), "__pydantic_fields__", {})
+    if "data_dir" not in fields or fields["data_dir"].get_default() == DEMO or _names_data(settings):
+        return False
+    config.fill("data", {"data_dir": DEMO})
+    return True
+
+
+def _portable(place: Any) -> Any:
+    """Paths that mean the same in another working folder."""
+    if isinstance(place, list):
+        return [_portable(each) for each in place]
+    exists = isinstance(place, str) and place not in ("", DEMO) and Path(place).expanduser().exists()
+    return primitive(Path(place)) if exists else place
+
+
+def build_data(config: Config) -> Any:
+    """Also writes every field's value into `config`, so that it records the defaults of today."""
+    if TARGET not in config.tree["data"]:
+        raise ConfigError(f"Name a dataset with data=NAME. Choose from: {', '.join(names())}.")
+    module = instantiate(given := config["data"], "data")
+    if not isinstance(module, LightningDataModule):
+        raise ConfigError(f"data.{TARGET} is {given[TARGET]}, which is not a LightningDataModule.")
+    if isinstance(module, DataModule):
+        settings = primitive(module.settings()) | {
+            key: value for key, value in given.items() if any(targets(value, ""))
+        }
+        config.fill("data", settings | {key: _portable(settings[key]) for key in _PLACES})
+    return module
+
+
+def inspected(config: Config, *, allow_demo: bool) -> DataModule:
+    """The prepared module of a command that looks at data without training."""
+    if allow_demo and choose_demo(config):
+        say(DEMO_NOTICE)
+    if not isinstance(module := build_data(config), DataModule):
+        raise ConfigError(
+            f"This command needs a subclass of datamodules' DataModule, and {type(module).__name__} is not."
+        )
+    if module.shuffle_seed is None:
+        module.shuffle_seed = checked("seed", config["seed"], Whole)
+    module.prepare_data()
+    return module

@@ -1,0 +1,149 @@
+"""One run of `train.py`, from a config to a run folder. All that can be refused is refused before the folder is made."""
+
+from typing import Any
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities import rank_zero_only
+
+from datamodules.cli.build import check_arguments, find, instantiate, parameters
+from datamodules.cli.callbacks import KeepRecord, LastCheckpoint, Predictions, Stopped, metrics_line
+from datamodules.cli.checkpoint import LENGTH, Checkpoint, Record
+from datamodules.cli.compose import Config
+from datamodules.cli.data import DEMO_NOTICE, build_data, choose_demo
+from datamodules.cli.layers import TARGET, Tree
+from datamodules.cli.run_folder import RunFolder, as_yaml
+from datamodules.cli.terminal import say
+from datamodules.cli.trainer import build_trainer, check_trainer, quieten
+from datamodules.core.demo import DEMO
+from datamodules.core.module import DataModule
+from datamodules.core.schema import primitive
+from datamodules.errors import ConfigError
+from datamodules.registry import names
+
+_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_MOST_EPOCHS, _ENOUGH_BATCHES = 100, 100_000
+_say = rank_zero_only(say)
+
+
+def _choose_model(config: Config, data: Any) -> None:
+    if TARGET not in config.tree["model"]:
+        if (name := getattr(data, "reference_model", None)) is None:
+            raise ConfigError(
+                f"{type(data).__name__} has no reference model. Set model.{TARGET}=my.pkg.Model, or model=NAME with "
+                f"one of: {', '.join(names('model'))}."
+            )
+        config.choose("model", name)
+    settings = config["model"]
+    check_arguments(find(settings[TARGET], "model"), settings, "model")
+
+
+def _look_at_data(data: DataModule, stage: str) -> dict[str, int]:
+    """Each split's batches on one device."""
+    data.prepare_data()
+    if stage == "validate" and not len(data.source("val")):
+        raise ConfigError("There is no validation data. Set data.val_data_dir or data.val_fraction.")
+    return {split: len(getattr(data, f"{split}_dataloader")()) for split in _SPLITS[stage]}
+
+
+def _tell_model(config: Config, data: DataModule) -> list[str]:
+    """Give the model the facts of the data that its constructor names, and return which."""
+    settings = config["model"]
+    taken = parameters(find(settings[TARGET], "model"))
+    facts = {key: value for key, value in primitive(data.model_arguments()).items() if key in taken}
+    for key in facts.keys() & settings.keys():
+        if settings[key] != facts[key] and config.set_by_user("model", key):
+            _say(f"Note: model.{key} is {settings[key]}, while the data's is {facts[key]}.")
+    config.fill("model", {key: value for key, value in facts.items() if key not in settings})
+    return [key for key in facts if not config.set_by_user("model", key)]
+
+
+def _choose_length(config: Config, data: Any, batches: int) -> None:
+    """A schedule needs an end, and Lightning's 1,000 epochs suit no dataset."""
+    settings = config["trainer"]
+    if config["stage"] == "fit" and all(settings.get(key) is None for key in LENGTH):
+        epochs = min(-(-_ENOUGH_BATCHES // max(batches, 1)), _MOST_EPOCHS)
+        epochs = data.demo_epochs if isinstance(data, DataModule) and data.data_dir == DEMO else epochs
+        config.fill("trainer", {"max_epochs": max(epochs, settings.get("min_epochs") or 0)})
+
+
+def _starting_point(config: Config, folder: RunFolder, model: LightningModule) -> Checkpoint | None:
+    start, stage = config.checkpoint, config["stage"]
+    if folder.checkpoint.exists():
+        start = Checkpoint.open(folder.checkpoint)
+        _say(f"This job has run before, and goes on from step {start.step}.")
+    if start is None:
+        if stage != "fit":
+            _say("Note: no ckpt_path is set, so the model has the weights that its constructor gave it.")
+        return None
+    if stage == "fit" and not start.resumable:
+        raise ConfigError(f"{start.path} holds weights alone, so training cannot go on from it. Use a full checkpoint.")
+    if type(model).on_load_checkpoint is LightningModule.on_load_checkpoint:
+        start.require_fit(model)
+    return start
+
+
+def _callbacks(settings: Tree, record: Record, folder: RunFolder, data: Any) -> list[Callback]:
+    callbacks: list[Callback] = [KeepRecord(record)]
+    if settings["trainer"].get("enable_checkpointing") is not False and not settings["trainer"].get("barebones"):
+        callbacks.append(LastCheckpoint(folder.checkpoint, settings["checkpoint_minutes"]))
+    if settings["stage"] == "predict" and isinstance(data, DataModule):
+        callbacks.append(Predictions(folder.path / "predictions"))
+    return callbacks
+
+
+def _report(trainer: Trainer, stage: str, folder: RunFolder, start: Checkpoint | None) -> None:
+    if stage == "fit" and start is not None and trainer.global_step == start.step:
+        say(f"Nothing was left to train after step {start.step}. Raise trainer.max_epochs or trainer.max_steps.")
+    say()
+    if stage == "fit" and trainer.callback_metrics:
+        say(f"Result:      {metrics_line(trainer.callback_metrics)}")
+    for title, path in (("Checkpoint: ", folder.checkpoint), ("Predictions:", folder.path / "predictions")):
+        if path.exists():
+            say(f"{title} {path}")
+    say(f"Run folder:  {folder.path}")
+
+
+def run(config: Config, *, print_only: bool) -> int:
+    quieten()
+    stage = config["stage"]
+    if demo := stage == "fit" and choose_demo(config):
+        _say("# " * print_only + DEMO_NOTICE)
+    data = build_data(config)
+    _choose_model(config, data)
+    check_trainer(config)
+    if print_only:
+        print(as_yaml(config.resolved(), config.choices), end="")
+        return 0
+
+    seed_everything(config["seed"], workers=True, verbose=False)
+    batches = _look_at_data(data, stage) if isinstance(data, DataModule) else {}
+    facts = _tell_model(config, data) if isinstance(data, DataModule) else []
+    _choose_length(config, data, batches.get("train", 0))
+    settings = config.resolved()
+    folder = RunFolder.choose(config.choices["data"] or type(data).__name__, settings)
+    record = Record.of(settings, config.choices, facts)
+    trainer = build_trainer(settings["trainer"], folder, _callbacks(settings, record, folder, data))
+    if not isinstance(model := instantiate(folder.placed(settings["model"]), "model"), LightningModule):
+        raise ConfigError(f"model.{TARGET} is {settings['model'][TARGET]}, which is not a LightningModule.")
+    start = _starting_point(config, folder, model)
+
+    if trainer.is_global_zero:
+        folder.create(as_yaml(settings, config.choices))
+        counts = ", ".join(f"{len(data.source(split)):,} {split}" for split in batches)
+        say(f"Data:        {config.choices['data'] or type(data).__name__}{counts and f', {counts} samples'}")
+        say(f"Model:       {config.choices['model'] or type(model).__name__}")
+        say(f"Config:      {folder.path / 'config.yaml'}")
+    options = {"return_predictions": False} if stage == "predict" else {}
+    try:
+        getattr(trainer, stage)(model, datamodule=data, ckpt_path=start and start.path, weights_only=True, **options)
+    except Stopped as stop:
+        return int(stop.code or 1)
+    except MisconfigurationException as error:
+        raise ConfigError(str(error)) from None
+    if trainer.is_global_zero:
+        folder.finish()
+        _report(trainer, stage, folder, start)
+        if demo:
+            say(DEMO_NOTICE)
+    return 0
