@@ -1,0 +1,43 @@
+"""Loaders with ModelZoo's batch contract."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from datamodules.core.dali import require_dali
+from datamodules.core.loader import Loader, TrainingLoader
+from datamodules.errors import DataError
+from datamodules.modelzoo.params import Role, require_section
+from datamodules.modelzoo.section import TOKENS
+from datamodules.registry import resolve_target
+
+
+class _Int32Targets(Loader):
+    """Class indices as int32. A subclass and not a wrapper, so that a Trainer still resumes it exactly."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            wide = isinstance(batch.target, torch.Tensor) and batch.target.dtype == torch.int64
+            yield batch._replace(target=batch.target.int()) if wide else batch
+
+
+class _TrainingInt32Targets(_Int32Targets, TrainingLoader):
+    pass
+
+
+def input_dataloader(params: Mapping[str, Any], role: Role) -> Loader:
+    section = require_section(params, role)
+    tokens = section.preset in TOKENS
+    settings = dict(section.settings) if role == "train" else section.for_evaluation()
+    module = resolve_target(settings.pop("_target_"))(**settings | ({"batch_format": "modelzoo"} if tokens else {}))
+    if module.backend == "dali":
+        require_dali()
+    if role == "train":
+        return (TrainingLoader if tokens else _TrainingInt32Targets)(module, module.source(section.split or "train"))
+    # A picture dataset's test split may have no labels.
+    unlabelled = section.split == "test" and section.preset in {"inria", "cityscapes"}
+    split: Any = "predict" if unlabelled or (role == "inference" and not section.split) else section.split or "val"
+    if not len(source := module.source(split)):
+        raise DataError(f"Found no samples for {section.place}.")
+    return (Loader if tokens else _Int32Targets)(module, "val" if split == "train" else split, source)
