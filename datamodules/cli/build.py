@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -22,6 +23,7 @@ _SPECIAL = (TARGET, "_args_", "_partial_", "_convert_")
 
 def _either(causes: Iterable[str]) -> str:
     """One clause from pydantic's messages, of which a union gives one for each member."""
+    causes = (re.sub("is not a valid path.*", "should be a path", cause) for cause in causes)
     short = dict.fromkeys(cause.removeprefix("Value error, ").split(", unable to")[0].rstrip(".") for cause in causes)
     return ", or ".join(short).replace(", or Input should be", ", or").replace("Input should", "it should")
 
@@ -34,7 +36,9 @@ def _explain(error: ValidationError, key: str, given: Tree) -> str:
         if name is None:
             causes.setdefault(key, []).append(fault["msg"])
         elif name not in given and fault["type"] == "missing":
-            causes[f"{key}.{name} is not set"] = [f"add {key}.{name}=VALUE"]
+            causes[f"{key}.{name} is not set"] = [
+                f"add {key}.{name}={'DIR, or =demo' if name == 'data_dir' else 'VALUE'}"
+            ]
         else:
             within = f" ({inner[-1]})" if inner and fault["type"].startswith(("missing", "extra", "unexpected")) else ""
             causes.setdefault(f"{key}.{name} has {given.get(str(name))!r}", []).append(fault["msg"] + within)
@@ -53,9 +57,9 @@ def checked(key: str, value: Any, kind: Any) -> Any:
 def find(target: Any, key: str) -> Callable[..., Any]:
     """What a `_target_` names, which may be in the working folder, as it could for a script started there."""
     top = str(target).partition(".")[0]
-    if top.isidentifier() and top not in sys.modules and find_spec(top) is None:
-        if Path(top).is_dir() or Path(f"{top}.py").is_file():
-            sys.path.append(os.getcwd())
+    is_here = top.isidentifier() and (Path(top).is_dir() or Path(f"{top}.py").is_file())
+    if is_here and top not in sys.modules and find_spec(top) is None:
+        sys.path.append(os.getcwd())
     if not callable(found := resolve_target(str(target))):
         raise ConfigError(f"{key}.{TARGET} is {target}, which is not a class or a function.")
     return found

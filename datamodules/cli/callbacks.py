@@ -98,8 +98,6 @@ class LastCheckpoint(Checkpoint):
         self._signal = self._signal or number
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.fast_dev_run:
-            return
         # Renamed within its folder, so that a kill leaves the old checkpoint or the new one.
         trainer.save_checkpoint(part := self._path.with_suffix(".part"), weights_only=False)
         if trainer.is_global_zero:

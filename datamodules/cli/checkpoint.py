@@ -62,7 +62,7 @@ class Record(BaseModel):
     def of(cls, settings: Tree, choices: dict[str, str | None], facts: list[str]) -> "Record":
         """Loggers and callbacks stay behind, since their settings may hold secrets and checkpoints get passed on."""
         trainer = {key: value for key, value in settings["trainer"].items() if key in _COURSE + LENGTH}
-        return cls(**settings | {"trainer": trainer}, choices=choices, facts=facts)
+        return cls.model_validate(settings | {"trainer": trainer, "choices": choices, "facts": facts})
 
 
 class Checkpoint(NamedTuple):
@@ -100,7 +100,9 @@ class Checkpoint(NamedTuple):
         new_length = any(key in layer.values.get("trainer", ()) for layer in above for key in LENGTH)
         kept = () if stage != "fit" else _COURSE if new_length else _COURSE + LENGTH
         trainer = {key: value for key, value in record.trainer.items() if key in kept}
-        choices = {group: name for group in ("data", "model") if (name := record.choices.get(group)) in names(group)}
+        choices: Tree = {
+            group: name for group in ("data", "model") if (name := record.choices.get(group)) in names(group)
+        }
         values = {"seed": record.seed, "data": record.data, "model": model, "trainer": trainer}
         return Layer(choices, literal(values))
 

@@ -87,7 +87,9 @@ class Config:
     def _delete(self, keys: Iterable[str]) -> None:
         for key in keys:
             *path, last = key.split(".")
-            holder = reduce(lambda node, name: node.get(name) if isinstance(node, dict) else None, path, self.tree)
+            holder: Any = self.tree
+            for name in path:
+                holder = holder.get(name) if isinstance(holder, dict) else None
             if not path or not isinstance(holder, dict) or last not in holder:
                 raise ConfigError(f"~{key} removes nothing: only a key that is set under a group can be removed.")
             del holder[last]

@@ -16,13 +16,12 @@ from datamodules.errors import ConfigError
 from datamodules.registry import names
 
 DEMO_NOTICE = "This is generated demo data, since no data was named. Set data.data_dir=DIR to use your own."
-_PLACES = ("data_dir", "val_data_dir")
 
 
-def _names_data(settings: Tree) -> bool:
-    """Whether a setting says where any data is, even if it is empty."""
+def _places(settings: Tree) -> list[str]:
+    """The keys that say where some data is."""
     endings = ("_dir", "_files", "_file", "_path", "mixture")
-    return any(str(key).endswith(endings) and key != "cache_dir" for key in settings)
+    return [key for key in settings if str(key).endswith(endings) and key != "cache_dir"]
 
 
 def choose_demo(config: Config) -> bool:
@@ -30,7 +29,7 @@ def choose_demo(config: Config) -> bool:
     if TARGET not in (settings := config.tree["data"]) or config.checkpoint or config["params"] is not None:
         return False
     fields = getattr(find(config["data"][TARGET], "data"), "__pydantic_fields__", {})
-    if "data_dir" not in fields or fields["data_dir"].get_default() == DEMO or _names_data(settings):
+    if "data_dir" not in fields or fields["data_dir"].get_default() == DEMO or _places(settings):
         return False
     config.fill("data", {"data_dir": DEMO})
     return True
@@ -40,6 +39,8 @@ def _portable(place: Any) -> Any:
     """Paths that mean the same in another working folder."""
     if isinstance(place, list):
         return [_portable(each) for each in place]
+    if isinstance(place, dict):
+        return place | {key: _portable(place[key]) for key in _places(place)}
     exists = isinstance(place, str) and place not in ("", DEMO) and Path(place).expanduser().exists()
     return primitive(Path(place)) if exists else place
 
@@ -55,7 +56,7 @@ def build_data(config: Config) -> Any:
         settings = primitive(module.settings()) | {
             key: value for key, value in given.items() if any(targets(value, ""))
         }
-        config.fill("data", settings | {key: _portable(settings[key]) for key in _PLACES})
+        config.fill("data", _portable(settings))
     return module
 
 

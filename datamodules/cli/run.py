@@ -1,5 +1,6 @@
-"""One run of `train.py`, from a config to a run folder. All that can be refused is refused before the folder is made."""
+"""One run of `train.py`, from a config to a run folder, which is made only once nothing is left to refuse."""
 
+import traceback
 from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -19,7 +20,7 @@ from datamodules.core.demo import DEMO
 from datamodules.core.module import DataModule
 from datamodules.core.schema import primitive
 from datamodules.errors import ConfigError
-from datamodules.registry import names
+from datamodules.registry import names, preset
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _MOST_EPOCHS, _ENOUGH_BATCHES = 100, 100_000
@@ -27,8 +28,12 @@ _say = rank_zero_only(say)
 
 
 def _choose_model(config: Config, data: Any) -> None:
+    name, chosen = getattr(data, "reference_model", None), config.choices["model"]
+    if name and chosen and preset(chosen, "model")[TARGET] != (kind := preset(name, "model")[TARGET]):
+        fitting = [other for other in names("model") if preset(other, "model")[TARGET] == kind]
+        raise ConfigError(f"The model {chosen} does not take this data's batches. Use model={' or '.join(fitting)}.")
     if TARGET not in config.tree["model"]:
-        if (name := getattr(data, "reference_model", None)) is None:
+        if name is None:
             raise ConfigError(
                 f"{type(data).__name__} has no reference model. Set model.{TARGET}=my.pkg.Model, or model=NAME with "
                 f"one of: {', '.join(names('model'))}."
@@ -85,7 +90,10 @@ def _starting_point(config: Config, folder: RunFolder, model: LightningModule) -
 
 def _callbacks(settings: Tree, record: Record, folder: RunFolder, data: Any) -> list[Callback]:
     callbacks: list[Callback] = [KeepRecord(record)]
-    if settings["trainer"].get("enable_checkpointing") is not False and not settings["trainer"].get("barebones"):
+    options = settings["trainer"]
+    if options.get("enable_checkpointing") is not False and not (
+        options.get("barebones") or options.get("fast_dev_run")
+    ):
         callbacks.append(LastCheckpoint(folder.checkpoint, settings["checkpoint_minutes"]))
     if settings["stage"] == "predict" and isinstance(data, DataModule):
         callbacks.append(Predictions(folder.path / "predictions"))
@@ -139,8 +147,11 @@ def run(config: Config, *, print_only: bool) -> int:
         getattr(trainer, stage)(model, datamodule=data, ckpt_path=start and start.path, weights_only=True, **options)
     except Stopped as stop:
         return int(stop.code or 1)
-    except MisconfigurationException as error:
-        raise ConfigError(str(error)) from None
+    except (MisconfigurationException, ValueError) as error:
+        # Lightning refuses limits that do not suit the data's length only once it has the loaders.
+        if isinstance(error, ValueError) and traceback.extract_tb(error.__traceback__)[-1].name != "setup_data":
+            raise
+        raise ConfigError(str(error).strip()) from None
     if trainer.is_global_zero:
         folder.finish()
         _report(trainer, stage, folder, start)

@@ -13,9 +13,9 @@ from datamodules.cli import cluster
 from datamodules.cli.build import check_arguments, instantiate
 from datamodules.cli.callbacks import EpochLines
 from datamodules.cli.compose import Config
-from datamodules.cli.layers import TARGET
+from datamodules.cli.layers import TARGET, Tree
 from datamodules.cli.run_folder import RunFolder
-from datamodules.errors import ConfigError
+from datamodules.errors import ConfigError, DataModulesError
 
 # Advertisements, and advice that does not apply to these loaders or that the user cannot act on.
 _IDLE_NOTES = ("\N{ELECTRIC LIGHT BULB} Tip", "TPU available", "SLURM auto-requeueing", "Loading `train_dataloader`")
@@ -48,27 +48,34 @@ def check_trainer(config: Config) -> None:
     check_arguments(Trainer, settings, "trainer")
 
 
-def _listed(value: Any) -> Any:
+def _listed(key: str, value: Any) -> list[Any]:
     """Several callbacks or loggers may be given by name, so that the command line can reach into each."""
-    return [item for item in value.values() if item is not None] if isinstance(value, dict) else value
+    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    for item in items:
+        if isinstance(item, dict | str | int | float):
+            raise ConfigError(f"trainer.{key} has {item!r}. Each entry needs a {TARGET} that names its class.")
+    return [item for item in items if item is not None]
 
 
-def build_trainer(settings: dict[str, Any], folder: RunFolder, ours: list[Callback]) -> Trainer:
+def _options(settings: Tree, folder: RunFolder, ours: list[Callback]) -> Tree:
     given = {key: value for key, value in folder.placed(settings).items() if key != TARGET}
-    options = {"default_root_dir": folder.path} | instantiate(given, "trainer")
-    for key in options.keys() & {"callbacks", "logger", "plugins"}:
-        options[key] = _listed(options[key])
-        for item in options[key] if isinstance(options[key], list) else ():
-            if isinstance(item, dict | str | int | float):
-                raise ConfigError(f"trainer.{key} has {item!r}. Each entry needs a {TARGET} that names its class.")
-    theirs = options.get("callbacks") or []
-    callbacks = [*(theirs if isinstance(theirs, list) else [theirs]), *ours]
-    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    options = {"default_root_dir": folder.path, "callbacks": None} | instantiate(given, "trainer")
+    for key in ("callbacks", "logger", "plugins"):
+        if key in options and not (key == "logger" and options[key] in (None, True, False)):
+            options[key] = _listed(key, options[key])
+    options["callbacks"] += ours
+    has_bar = any(isinstance(callback, ProgressBar) for callback in options["callbacks"])
     if options.get("enable_progress_bar") is None and not has_bar and not sys.stdout.isatty():
         options["enable_progress_bar"] = False
-        callbacks.append(EpochLines())
+        options["callbacks"].append(EpochLines())
+    return options
+
+
+def build_trainer(settings: Tree, folder: RunFolder, ours: list[Callback]) -> Trainer:
     try:
-        trainer = Trainer(**options | {"callbacks": callbacks})
+        trainer = Trainer(**_options(settings, folder, ours))
+    except DataModulesError:
+        raise
     except (MisconfigurationException, ModuleNotFoundError, TypeError, ValueError) as error:
         raise ConfigError(f"trainer: {error}") from None
     if (launched := cluster.launched()) and trainer.num_devices * trainer.num_nodes != launched[0] * launched[1]:

@@ -47,6 +47,7 @@ _CACHE = """\
   clear                 remove every dataset that no run has open
   cache_dir=DIR         the folder that data.cache_dir names, if you set it
 """
+_CHECK = "  most=20               faults of each kind to list\n"
 _BENCH = "  seconds=3             the length of each trial\n"
 _EXPORT = "  output=DIR            a new or empty folder\n"
 _SETTINGS = "NAME [KEY=VALUE ...]"
@@ -56,11 +57,13 @@ COMMANDS = {
     "list": Command("catalog.list_datasets", "", "Name every dataset."),
     "describe": Command("catalog.describe", "NAME", "Give a dataset's layout, source and fields."),
     "preview": Command("outputs.preview", _SETTINGS, "Draw a batch as the model gets it.", _DATA + _PREVIEW),
-    "check": Command("check.check", _SETTINGS, "Read a whole dataset, and report faults and statistics.", _DATA),
+    "check": Command(
+        "check.check", _SETTINGS, "Read a whole dataset, and report faults and statistics.", _DATA + _CHECK
+    ),
     "bench": Command("bench.bench", _SETTINGS, "Time the loader here, and say what to change.", _DATA + _BENCH),
     "export": Command("outputs.export", _SETTINGS, "Write a dataset's prepared form to a folder.", _DATA + _EXPORT),
     "cache": Command("cache.cache", "[clear]", "List or clear the cache of decoded data.", _CACHE),
-    "reference": Command("catalog.reference", "", "Print every dataset's fields as Markdown."),
+    "reference": Command("reference.reference", "", "Print every dataset's fields as Markdown."),
 }
 
 
