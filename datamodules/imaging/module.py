@@ -1,45 +1,111 @@
 """The base of every DataModule for pictures."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
 import torch
 from pydantic import Field
 
 from datamodules.core.fields import Backend
 from datamodules.core.job import Batcher
 from datamodules.core.module import DataModule
+from datamodules.core.order import Step
+from datamodules.core.placement import CPU
 from datamodules.core.schema import Count, datamodule
 from datamodules.core.source import Split
+from datamodules.errors import ConfigError
+from datamodules.imaging.callables import Transform, statistics
 from datamodules.imaging.decode import Decoder
 from datamodules.imaging.host.job import HostBatcher
 from datamodules.imaging.job import ImageBatcher, Rendering
+from datamodules.imaging.recipe import Normalization
 from datamodules.imaging.source import ImageSource
+from datamodules.imaging.transformed import TransformBatcher, with_targets
 
 
 @datamodule
 class ImageDataModule(DataModule):
-    """A family writes `build_rendering`, and so has both backends."""
+    """A family writes `build_rendering`, and so has both backends and its users' own transforms."""
 
     max_pixels: Count = Field(
         default=500_000_000, description="A file that claims more pixels is refused before it is decoded."
     )
+    transform: Callable[..., Any] | None = Field(
+        default=None, description="Torch backend: a torchvision or Albumentations transform to train with instead."
+    )
+    val_transform: Callable[..., Any] | None = Field(default=None, description="The same, for evaluation.")
+    target_transform: Callable[..., Any] | None = Field(
+        default=None, description="Torch backend: a function of each label or mask, in every split that has them."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("transform", "val_transform", "target_transform"):
+            if self.backend == "dali" and getattr(self, name) is not None:
+                raise ConfigError(f"{name} is Python code, which DALI cannot run. Remove it, or set backend=torch.")
 
     @property
     def decoder(self) -> Decoder:
         return Decoder(self.max_pixels)
 
+    @property
+    def needs_processes(self) -> bool:
+        callables = self.own_transform("train"), self.own_transform("val"), self.target_transform
+        return any(function is not None for function in callables)
+
+    def own_transform(self, split: Split) -> Transform | None:
+        """What takes the place of the split's recipe, if anything does."""
+        return self.transform if split == "train" else self.val_transform
+
     def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
         raise NotImplementedError
+
+    def rendering(self, source: ImageSource, split: Split) -> Rendering:
+        """`build_rendering`'s result, as the user's callables change it."""
+        rendering = self.build_rendering(source, split)
+        if self.transform is not None and split != "train" and (scale := self._training_scale(source, rendering)):
+            rendering = replace(rendering, normalization=Normalization.of(*scale, source.channels, source.dtype))
+        if self.target_transform is not None and split != "predict":
+            rendering = replace(rendering, collate=partial(with_targets, self.target_transform, rendering.collate))
+        return rendering
+
+    def _training_scale(self, source: ImageSource, rendering: Rendering) -> tuple[Any, Any] | None:
+        """The mean and std that `transform` normalises by, if it does: a model must be evaluated on the same."""
+        assert self.transform is not None
+        if known := statistics(self.transform):
+            return known
+        options: dict[str, Any] = {"dtype": torch.float32, "device": CPU, "workers": 0, "cache": None}
+        trial = TransformBatcher(self.transform, source, rendering, training=True, skip_errors=True, **options)
+        job = trial.start(Step(0, 0, *np.zeros((2, 1), np.int64)))
+        job.work(slice(0, 1))
+        image = job.views[0][0]
+        if not image.is_floating_point() or trial.floats_are_raw:
+            return None
+        if 0 <= image.min() <= image.max() <= 1:
+            return 0.0, 1.0
+        if self.val_transform is None:
+            raise ConfigError(
+                "transform scales pixels in a way of its own, which evaluation must share. Set val_transform too, or "
+                "let transform return 8-bit pictures, which the module normalises."
+            )
+        return None
 
     def build_batcher(
         self, source: ImageSource, split: Split, backend: Backend, device: torch.device, workers: int
     ) -> Batcher:
-        batcher: type[ImageBatcher] = HostBatcher
-        if backend == "dali":
+        batcher: Callable[..., ImageBatcher] = HostBatcher
+        if (transform := self.own_transform(split)) is not None:
+            batcher = partial(TransformBatcher, transform)
+        elif backend == "dali":
             from datamodules.imaging.dali.job import DaliBatcher  # noqa: PLC0415
 
             batcher = DaliBatcher
         return batcher(
             source,
-            self.build_rendering(source, split),
+            self.rendering(source, split),
             dtype=self.float_dtype,
             device=device,
             workers=workers,

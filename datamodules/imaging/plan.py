@@ -32,6 +32,72 @@ class ColorMatrix(Effect):
         return np.stack([grey[:, :3].sum(axis=1), grey[:, 3]], axis=1)[:, None].astype(np.float32)
 
 
+@dataclass(frozen=True, eq=False)
+class Blur(Effect):
+    """A Gaussian with a (vertical, horizontal) `sigma` and odd `window`. The picture is mirrored about its edges."""
+
+    sigma: NDArray[np.float32]
+    window: NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class Sharpen(Blur):
+    """Moves each pixel away from its blurred value, by `amount` of the difference."""
+
+    amount: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Erase(Effect):
+    """Paints `(pictures, boxes, 2)` boxes, inside the picture. `fill` is each channel's share of full brightness."""
+
+    corner: NDArray[np.int64]
+    extent: NDArray[np.int64]
+    fill: tuple[float, ...]
+
+    def stored_fill(self, channels: int, white: float) -> NDArray[np.float32]:
+        fill = np.resize(self.fill, channels) * white
+        return (np.rint(fill) if white > 1 else fill).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Warp(Effect):
+    """Takes each pixel from `matrix @ (x, y, 1)`, where the first pixel's centre is (0.5, 0.5). `fill` lies outside."""
+
+    matrix: NDArray[np.float32]
+    nearest: bool = False
+    fill: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Levels(Effect):
+    """For 8-bit pictures: keeps the `bits` of each value, and inverts those that then reach `threshold`."""
+
+    bits: NDArray[np.uint8]
+    threshold: NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast(Effect):
+    """For 8-bit pictures: scales values about the picture's own mean grey."""
+
+    factor: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class AutoContrast(Effect):
+    """For 8-bit pictures: stretches each channel over the whole range."""
+
+
+@dataclass(frozen=True, eq=False)
+class Equalize(Effect):
+    """For 8-bit pictures: flattens each channel's histogram, by OpenCV's formula, which is the one that DALI has."""
+
+
+def grey_weights(channels: int) -> NDArray[np.float64]:
+    return LUMA if channels == 3 else np.full(channels, 1 / channels)
+
+
 class Plan:
     """Rendered in this order: cut a box, resize it, take a window of that, flip, transpose, apply the effects.
 

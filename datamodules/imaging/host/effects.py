@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.jit import inlined, kernel
+from datamodules.imaging.host import filters, tone
 from datamodules.imaging.host.simd import (
     PIXELS,
     Pointer,
@@ -19,7 +20,19 @@ from datamodules.imaging.host.simd import (
     store,
     store_rgb,
 )
-from datamodules.imaging.plan import ColorMatrix, Effect
+from datamodules.imaging.plan import (
+    AutoContrast,
+    Blur,
+    ColorMatrix,
+    Contrast,
+    Effect,
+    Equalize,
+    Erase,
+    Levels,
+    Sharpen,
+    Warp,
+    grey_weights,
+)
 from datamodules.imaging.source import white
 
 Pixels = NDArray[Any]
@@ -35,6 +48,47 @@ def apply(effect: Effect, rows: slice, pixels: Pixels) -> None:
 @apply.register
 def _(effect: ColorMatrix, rows: slice, pixels: Pixels) -> None:
     _recolor(effect.active[rows], effect.scaled(pixels.shape[3], white(pixels.dtype))[rows], pixels)
+
+
+@apply.register
+def _(effect: Blur, rows: slice, pixels: Pixels) -> None:
+    filters.blur(effect.active[rows], effect.sigma[rows], effect.window[rows], pixels)
+
+
+@apply.register
+def _(effect: Sharpen, rows: slice, pixels: Pixels) -> None:
+    filters.sharpen(effect.active[rows], effect.sigma[rows], effect.window[rows], effect.amount[rows], pixels)
+
+
+@apply.register
+def _(effect: Warp, rows: slice, pixels: Pixels) -> None:
+    filters.warp(effect.active[rows], effect.matrix[rows], effect.nearest, effect.fill, pixels)
+
+
+@apply.register
+def _(effect: Erase, rows: slice, pixels: Pixels) -> None:
+    fill = effect.stored_fill(pixels.shape[3], white(pixels.dtype)).astype(pixels.dtype)
+    filters.erase(effect.active[rows], effect.corner[rows], effect.extent[rows], fill, pixels)
+
+
+@apply.register
+def _(effect: Levels, rows: slice, pixels: Pixels) -> None:
+    tone.levels(effect.active[rows], effect.bits[rows], effect.threshold[rows], pixels)
+
+
+@apply.register
+def _(effect: Contrast, rows: slice, pixels: Pixels) -> None:
+    tone.contrast(effect.active[rows], effect.factor[rows], grey_weights(pixels.shape[3]), pixels)
+
+
+@apply.register
+def _(effect: AutoContrast, rows: slice, pixels: Pixels) -> None:
+    tone.spread(effect.active[rows], False, pixels)
+
+
+@apply.register
+def _(effect: Equalize, rows: slice, pixels: Pixels) -> None:
+    tone.spread(effect.active[rows], True, pixels)
 
 
 @inlined

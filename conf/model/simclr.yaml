@@ -1,0 +1,2 @@
+_target_: datamodules.models.simclr.SimCLR
+arch: resnet18

@@ -1,0 +1,159 @@
+"""The classification family's fields and batch."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+
+from datamodules.classification.stages import Stage, read_schedule
+from datamodules.classification.transforms import Chain
+from datamodules.core.order import AFTER_TRAINING
+from datamodules.core.schema import Count, datamodule
+from datamodules.core.source import Split
+from datamodules.errors import ConfigError
+from datamodules.imaging.augmentation import changed, pair
+from datamodules.imaging.batch import Batch, IndexedBatch, make_batch
+from datamodules.imaging.job import Rendered, Rendering
+from datamodules.imaging.labelled import LabelledDataModule
+from datamodules.imaging.predictions import RowWriter
+from datamodules.imaging.recipe import Normalization, Recipe
+from datamodules.imaging.source import ImageSource
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@datamodule
+class ClassificationDataModule(Stage, LabelledDataModule):
+    """Batches of a float (B, C, H, W) image, and int64 (B,) classes or float32 (B, K) probabilities."""
+
+    batch_size: Count = changed(LabelledDataModule, "batch_size", 256)
+    one_hot: bool = Field(
+        default=False, description="Give targets as probabilities. Training does anyway if it mixes or smooths."
+    )
+    schedule: list[dict[str, Any]] | None = Field(
+        default=None, description="Stages, each with its `start` epoch and the recipe's fields that change there."
+    )
+    transforms: list[dict[str, Any]] | None = Field(
+        default=None, description="A ModelZoo list to train with, in place of the recipe's fields, `mean` and `std`."
+    )
+    val_transforms: list[dict[str, Any]] | None = Field(
+        default=None, description="The same, for evaluation. Null: `transforms` without its randomness."
+    )
+    noaugment: bool = Field(
+        default=False, description="As in ModelZoo: only stretch to `image_size`, and give values from 0 to 1."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._stages = read_schedule(self, self.schedule or ())
+        self._chains = self._read_chains()
+        for epoch in self._stages:
+            self._recipes("train", epoch)
+        for training, chain in self._chains.items():
+            field = "transforms" if training or self.val_transforms is None else "val_transforms"
+            if (self.transform if training else self.val_transform) is not None:
+                raise ConfigError(f"Set a callable transform or {'noaugment' if self.noaugment else field}, not both.")
+            if chain.foreign and self.backend == "dali":
+                raise ConfigError(
+                    f"{field} has '{chain.foreign}', which with these arguments and in this place only torchvision can "
+                    "run. Remove it, or set backend=torch."
+                )
+        if self.schedule and (True in self._chains or self.transform is not None):
+            raise ConfigError("A schedule changes the recipe, which transform, transforms and noaugment replace.")
+
+    def _read_chains(self) -> dict[bool, Chain]:
+        """The lists that replace a recipe, by whether they are for training."""
+        if self.noaugment:
+            chain = Chain.parse([{"name": "resize", "size": pair(self.image_size)}], "noaugment")
+            return {True: chain, False: chain}
+        chains = {} if self.transforms is None else {True: Chain.parse(self.transforms, "transforms")}
+        if self.val_transforms is not None:
+            chains[False] = Chain.parse(self.val_transforms, "val_transforms")
+        elif chains and self.val_transform is None:
+            chains[False] = chains[True].steady()
+        return chains
+
+    def own_transform(self, split: Split) -> Callable[..., Any] | None:
+        chain = self._chains.get(split == "train")
+        return super().own_transform(split) if chain is None else chain.transform
+
+    @property
+    def mixes(self) -> bool:
+        """Whether training targets are blends of classes, in any epoch."""
+        blends = (stage.mixup_alpha or stage.cutmix_alpha or stage.label_smoothing for stage in self._stages.values())
+        return any(blends) and not self.noaugment
+
+    @property
+    def reference_model(self) -> str:
+        return "resnet18"
+
+    def model_arguments(self) -> dict[str, Any]:
+        return {"num_classes": self.num_classes} if self.num_classes else {}
+
+    def prediction_writer(self, folder: Path) -> "ClassWriter":
+        return ClassWriter(self, folder)
+
+    def plot(self, batch: Batch, split: Split) -> "Figure":
+        return self._draw([batch.image], batch, split)
+
+    def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
+        if chain := self._chains.get(split == "train") or self._chains.get(True):
+            normalization = chain.normalization(source.channels)
+        else:
+            normalization = Normalization.of(self.mean, self.std, source.channels, source.dtype)
+        mixed = split == "train" and self.mixes
+        count = self.class_count
+        return Rendering(
+            recipes=partial(self._recipes, split),
+            collate=partial(self._collate, count if mixed or self.one_hot else 0, mixed),
+            normalization=normalization,
+        )
+
+    def _stage(self, epoch: int) -> Stage:
+        return self._stages[max(start for start in self._stages if start <= epoch or epoch == AFTER_TRAINING)]
+
+    def _recipes(self, split: Split, epoch: int) -> list[Recipe]:
+        if (chain := self._chains.get(split == "train")) is not None:
+            return [chain.recipe]
+        stage = self._stage(epoch)
+        if split != "train":
+            return [stage.centre_recipe()]
+        return [stage.training_recipe(pair(stage.image_size), self.channel_means, blur_first=True)]
+
+    def _collate(self, width: int, mixed: bool, parts: Rendered) -> Batch | IndexedBatch:
+        """`width` is that of the targets, if they are probabilities."""
+        image, target = parts.views[0], parts.labels
+        assert target is not None
+        if width and target.ndim == 1:
+            target = (target[:, None] == torch.arange(width, device=target.device)).float()
+        if mixed:
+            stage = self._stage(parts.step.epoch)
+            target = stage.mix(image, target, parts.step)
+            target = target * (1 - stage.label_smoothing) + stage.label_smoothing / target.shape[1]
+        return make_batch(image, target, parts.indices if self.with_index else None)
+
+
+class ClassWriter(RowWriter):
+    """Writes `predictions.csv`: each sample's likeliest class, and the model's score for it."""
+
+    def __init__(self, data: ClassificationDataModule, folder: Path) -> None:
+        super().__init__(data, folder)
+        self._names = data.class_names if data.target_transform is None else []
+
+    def reduce(self, outputs: torch.Tensor) -> torch.Tensor:
+        if outputs.shape[1] != len(self._names):  # The model learnt other classes than these.
+            self._names = []
+        return torch.stack(outputs.max(dim=1), dim=1)
+
+    def save(self, names: list[str], rows: NDArray[np.float32]) -> None:
+        labels = rows[:, 1].astype(int).tolist()
+        classes = [self._names[label] if self._names else "" for label in labels]
+        scores = (f"{score:.6g}" for score in rows[:, 0])
+        table = zip(names, labels, classes, scores, strict=True)
+        self.save_table("predictions.csv", ("name", "label", "class", "score"), table)

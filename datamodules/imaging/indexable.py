@@ -1,0 +1,89 @@
+"""Any indexable of (picture, target) as a source."""
+
+import operator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from PIL import Image
+
+from datamodules.errors import DataError
+from datamodules.imaging.decode import reading
+from datamodules.imaging.source import ImageSource, Pixels, Record
+
+
+def _rgb(picture: Any) -> Pixels:
+    """From Pillow's picture or an array with its channels, if any, first or last."""
+    if isinstance(picture, Image.Image) and picture.mode != "F" and not picture.mode.startswith("I"):
+        return np.asarray(picture.convert("RGB"))
+    pixels = np.atleast_3d(picture)
+    planar = pixels.shape[0] in (1, 3, 4) and (isinstance(picture, torch.Tensor) or pixels.shape[-1] not in (1, 3, 4))
+    pixels = np.moveaxis(pixels, 0, -1) if planar and np.ndim(picture) == 3 else pixels
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
+        raise ValueError(f"its shape {np.shape(picture)} is not that of a grey or colour picture.")
+    if pixels.dtype != np.uint8:
+        full = 1 if pixels.dtype.kind in "fb" else 255
+        if not 0 <= pixels.min() <= pixels.max() <= full:
+            raise ValueError(f"its {pixels.dtype} values are not all from 0 to {full}. Give pictures unnormalised.")
+        pixels = np.rint(pixels * (255 / full)).astype(np.uint8)
+    return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+
+
+class Indexable(ImageSource):
+    """A torchvision dataset, a list of pairs, or a pair of sequences. Targets are class indices, or masks.
+
+    Several threads may index it at once. It is not cached, since nothing would tell when it has changed.
+    """
+
+    def __init__(self, samples: Any) -> None:
+        columns = isinstance(samples, tuple) and len(samples) == 2 and not isinstance(samples[0], tuple)
+        self._pictures, self._targets = samples if columns else (samples, None)
+        if columns and len(samples[0]) != len(samples[1]):
+            raise DataError(f"There are {len(samples[0])} pictures and {len(samples[1])} targets.")
+        if len(self) and np.ndim(self._pair(0)[1]) >= 2:
+            self.mask_dtype = np.uint8
+        else:
+            self.labels = np.array([self._label(*entry) for entry in enumerate(self._all_targets())], np.int64)
+        self.classes: list[str] = list(map(str, getattr(samples, "classes", ())))
+
+    def __len__(self) -> int:
+        return len(self._pictures)
+
+    def _pair(self, index: int) -> tuple[Any, Any]:
+        if self._targets is not None:
+            return self._pictures[index], self._targets[index]
+        if not isinstance(pair := self._pictures[index], tuple | list) or len(pair) != 2:
+            raise DataError(f"{self.name(index)} is a {type(pair).__name__}, not a pair of a picture and its target.")
+        return pair[0], pair[1]
+
+    def _all_targets(self) -> Any:
+        """torchvision's datasets list theirs, which saves decoding every picture, if a sample of them is true."""
+        if self._targets is not None:
+            return self._targets
+        listed = getattr(self._pictures, "targets", ())
+        unchanged = len(listed) == len(self) and getattr(self._pictures, "target_transform", None) is None
+        if unchanged and all(listed[at] == self._pair(at)[1] for at in range(0, len(self), len(self) // 16 + 1)):
+            return listed
+        return (self._pair(index)[1] for index in range(len(self)))
+
+    def _label(self, index: int, target: Any) -> int:
+        value = np.asarray(target)
+        if value.size != 1 or value.dtype.kind not in "iub" or value.item() < 0:
+            raise DataError(f"{self.name(index)} has the target {target!r}, which is not a class's number.")
+        return operator.index(value.item())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest(b"" if self.labels is None else self.labels.tobytes(), seed=len(self))
+
+    def read(self, record: int) -> Record:
+        with reading(self.name(record)):
+            picture, target = self._pair(record)
+            if self.mask_dtype is None:
+                return Record(_rgb(picture))
+            mask = np.asarray(target)
+            if ((labels := mask.astype(np.uint8)) != mask).any():
+                raise ValueError("its mask has values that are not whole numbers from 0 to 255.")
+            return Record(_rgb(picture), labels[0] if labels.ndim == 3 and len(labels) == 1 else labels)
