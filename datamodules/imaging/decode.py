@@ -1,25 +1,36 @@
 """Picture files to arrays, on the host, under both backends. Content decides the format, never the file's name."""
 
 import io
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageMode, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from datamodules.errors import DataError, DataModulesError
 from datamodules.imaging.jpeg import Jpeg, read_header
-from datamodules.imaging.source import Pixels
+from datamodules.imaging.png import GREY, PALETTE, RGB, decode_plain, png_header
+from datamodules.imaging.source import Lazy, Pixels
+from datamodules.imaging.tiff import TIFF_STARTS, Tiff
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm",
                  ".pgm", ".pbm", ".jp2", ".avif")  # fmt: skip
 # Not all that Pillow opens: its EPS reader, for one, runs another program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_PNG_GREY, _PNG_RGB = 0, 2
+_AS_STORED = ("L", "LA", "RGB", "RGBA", "I", "I;16", "I;16B", "F")
+
+
+class Outline(NamedTuple):
+    """What a file's header says of its picture, once upright."""
+
+    height: int
+    width: int
+    channels: int
+    dtype: np.dtype[Any]
+    orientation: int
 
 
 @contextmanager
@@ -35,9 +46,19 @@ def reading(path: str) -> Iterator[None]:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _content(path: str) -> bytes:
+def _content(path: str, most: int = -1) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        return file.readall()
+        return file.read(most)
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    """A view of stored pixels as an EXIF orientation turns them."""
+    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def _mode(image: Image.Image) -> str:
+    return image.mode if image.mode in _AS_STORED else "L" if image.mode == "1" else "RGB"
 
 
 @dataclass(frozen=True)
@@ -56,17 +77,63 @@ class Decoder:
                     raise DataError(f"Cannot read {path}: the JPEG is truncated.")
                 if header.plain:
                     return Jpeg(data, header, path, self._any_rgb)
-            pixels = self._plain_png(data, path, _PNG_RGB)
+            pixels = self._plain_png(data, path, RGB)
             return self._any_rgb(data, path) if pixels is None else pixels
 
-    def labels(self, path: str) -> Pixels:
-        """The values as stored: (H, W) for grey and palette files, whose indices are kept, and else (H, W, C)."""
+    def bands(self, path: str) -> Pixels | Lazy:
+        """(H, W, C) with every band and the full depth. A palette gives its colours, and a JPEG three channels."""
         with reading(path):
+            start = _content(path, 32)
+            if start.startswith(b"\xff\xd8"):
+                return self.photograph(path)
+            if start.startswith(TIFF_STARTS) and (tiff := Tiff(path, reading, self.check_size)).literal:
+                return self._turned(tiff)
             data = _content(path)
-            pixels = self._plain_png(data, path, _PNG_GREY)
+            pixels = self._plain_png(data, path, GREY, RGB)
+            if pixels is None and (png := png_header(data)) and png.bits == 16:  # Pillow keeps 8 bits of a colour.
+                stored = np.atleast_3d(imagecodecs.png_decode(data))[:, :, : png.channels]
+                pixels = upright(stored, self.outline(path).orientation)
+            if pixels is None:
+                image = self._open(data, path)
+                image.info.pop("transparency", None)
+                pixels = np.asarray(image.convert(_mode(image)))
+            return np.atleast_3d(pixels)
+
+    def labels(self, path: str) -> Pixels | Lazy:
+        """(H, W, C) values as stored. A palette file gives its indices."""
+        with reading(path):
+            if _content(path, 4) in TIFF_STARTS:
+                return self._turned(Tiff(path, reading, self.check_size))
+            data = _content(path)
+            pixels = self._plain_png(data, path, GREY, RGB, PALETTE)
+            if pixels is None and (png := png_header(data)) and png.bits == 16:
+                return self.bands(path)
             if pixels is None:
                 pixels = np.asarray(self._open(data, path))
-            return (pixels != 0).astype(np.uint8) if pixels.dtype == np.bool_ else pixels
+            return np.atleast_3d((pixels != 0).astype(np.uint8) if pixels.dtype == np.bool_ else pixels)
+
+    def outline(self, path: str) -> Outline:
+        """Reads only the header."""
+        with reading(path), open(path, "rb") as file:
+            start = file.read(32)
+            file.seek(0)
+            if start.startswith(TIFF_STARTS):
+                tiff = Tiff(path, reading, self.check_size)
+                (height, width, channels), dtype, orientation = tiff.shape, tiff.dtype, tiff.orientation
+                if not tiff.literal and (tiff.palette or channels > 1):
+                    channels, dtype = 3, np.dtype(np.uint8)
+            else:
+                # Pillow's own size limit is lower than ours, and a PNG's own `getexif` decodes all of it.
+                png = png_header(start)
+                image = PngImagePlugin.PngImageFile(file) if png else Image.open(file, formats=_FORMATS)
+                (width, height), mode = image.size, ImageMode.getmode(_mode(image))
+                self.check_size(height, width, path)
+                channels, dtype = len(mode.bands), np.dtype(mode.typestr).newbyteorder("=")
+                if png and png.bits == 16:
+                    channels, dtype = png.channels, np.dtype(np.uint16)
+                orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        size = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
+        return Outline(*size, channels, dtype, orientation)
 
     def check_size(self, height: int, width: int, path: str) -> None:
         if height * width > self.max_pixels:
@@ -75,24 +142,18 @@ class Decoder:
                 "Raise that if the file is sound."
             )
 
-    def _plain_png(self, data: bytes, path: str, colour_type: int) -> Pixels | None:
-        """An upright 8-bit PNG of this colour type, through a faster decoder than Pillow's; else None."""
-        if not data.startswith(_PNG_START):
+    def _plain_png(self, data: bytes, path: str, *colour_types: int) -> Pixels | None:
+        """An ordinary PNG of one of these colour types, through a faster decoder than Pillow's; else None."""
+        if (header := png_header(data)) is None:
             return None
-        width, height, bits, found = struct.unpack_from(">IIBB", data, len(_PNG_START))
-        self.check_size(height, width, path)
-        if (bits, found) != (8, colour_type):
-            return None
-        at = 8
-        while at < len(data):
-            length, chunk = struct.unpack_from(">I4s", data.ljust(at + 8), at)
-            if chunk in (b"eXIf", b"tRNS", b"zTXt", b"iTXt"):  # Each can hold an orientation or add a channel.
-                return None
-            if chunk == b"IEND":
-                pixels: Pixels = imagecodecs.png_decode(data)
-                return pixels
-            at += 12 + length
-        raise DataError(f"Cannot read {path}: the PNG is truncated.")
+        self.check_size(header.height, header.width, path)
+        return decode_plain(data, header) if header.colour_type in colour_types else None
+
+    @staticmethod
+    def _turned(tiff: Tiff) -> Pixels | Lazy:
+        if tiff.orientation == 1:
+            return tiff
+        return upright(tiff.decode((0, 0, tiff.shape[0], tiff.shape[1]))[0], tiff.orientation)
 
     def _open(self, data: bytes, path: str) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)

@@ -1,9 +1,10 @@
 """Cityscapes street scenes (Cordts et al., 2016), as downloaded from cityscapes-dataset.com.
 
 leftImg8bit/<split>/<city>/<name>_leftImg8bit.png
-gtFine/<split>/<city>/<name>_gtFine_labelIds.png
+gtFine/<split>/<city>/<name>_gtFine_labelIds.png, and the same for gtCoarse
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -12,18 +13,17 @@ from PIL import Image, ImageDraw
 from pydantic import Field
 
 from datamodules.core.files import find_files, locate
-from datamodules.core.holdout import holdout
-from datamodules.core.schema import Count, Positive, datamodule
+from datamodules.core.schema import Positive, datamodule
 from datamodules.core.source import Split
-from datamodules.errors import ConfigError, DataError, MissingDataError
-from datamodules.imaging.color import ColorJitter
-from datamodules.imaging.decode import Decoder
+from datamodules.errors import DataError, MissingDataError
 from datamodules.imaging.demo import grainy
 from datamodules.imaging.geometric import RandomFlip
 from datamodules.imaging.recipe import Recipe
-from datamodules.imaging.source import FileSource, Record
-from datamodules.segmentation.labels import relabel
-from datamodules.segmentation.module import VOID, SegmentationDataModule
+from datamodules.imaging.source import Pixels
+from datamodules.segmentation.labels import VOID, Color
+from datamodules.segmentation.module import MILD_JITTER, Limit, SegmentationDataModule, Size
+from datamodules.segmentation.pairs import Pairs, Row
+from datamodules.segmentation.predictions import new_file
 
 # The publisher's label id, name and colour, in the order of its train ids.
 CLASSES = (
@@ -48,36 +48,24 @@ CLASSES = (
     (33, "bicycle", (119, 11, 32)),
 )
 _IDS = [label_id for label_id, _, _ in CLASSES]
-_IMAGE, _MASK = "_leftImg8bit.png", "_gtFine_labelIds.png"
+_IMAGE, _MASK = "_leftImg8bit.png", "_labelIds.png"
+_ARCHIVES = {"gtFine": "gtFine_trainvaltest.zip", "gtCoarse": "gtCoarse.zip"}
 
 
-class Cityscapes(FileSource):
-    def __init__(self, rows: list[tuple[str, ...]], decoder: Decoder, num_classes: int) -> None:
-        super().__init__(*(list(zip(*rows, strict=True)) or [()]), settings=(decoder, num_classes))
-        self._decoder, self.mask_dtype = decoder, np.uint8 if rows and len(rows[0]) > 2 else None
-        self._table = np.full(max(_IDS) + 1, VOID if num_classes == len(CLASSES) else 0, np.int32)
-        self._table[_IDS] = range(num_classes - len(CLASSES), num_classes)
-
-    def read(self, record: int) -> Record:
-        image, *masks = self.files(record)
-        expected = "Cityscapes' labelIds run from 0 to 33."
-        labels = [relabel(self._decoder.labels(mask), self._table, mask, expected) for mask in masks]
-        return Record(self._decoder.photograph(image), *labels)
-
-
-def _list(root: Path, split: str, *, labelled: bool) -> list[tuple[str, ...]]:
-    """The name, the image's path and, if `labelled`, the mask's path of each sample."""
-    images = locate(locate(root, "leftImg8bit", "Unpack leftImg8bit_trainvaltest.zip there."), split, "")
+def _list(root: Path, split: str, annotations: str | None) -> list[Row]:
+    remedy = f"Unpack leftImg8bit_{'trainextra' if split == 'train_extra' else 'trainvaltest'}.zip in {root}."
+    images = locate(locate(root, "leftImg8bit", remedy), split, remedy)
     names = find_files(images, [_IMAGE])
-    if not labelled:
+    if annotations is None:
         return [(name, f"{images}/{name}") for name in names]
-    masks = locate(locate(root, "gtFine", "Unpack gtFine_trainvaltest.zip there."), split, "")
-    found = {name[: -len(_MASK)].lower(): name for name in find_files(masks, [_MASK])}
-    rows: list[tuple[str, ...]] = []
+    remedy, ending = f"Unpack {_ARCHIVES[annotations]} in {root}.", f"_{annotations}{_MASK}"
+    masks = locate(locate(root, annotations, remedy), split, remedy)
+    found = {name[: -len(ending)].lower(): name for name in find_files(masks, [ending])}
+    rows: list[Row] = []
     for name in names:
         stem = name[: -len(_IMAGE)]
         if stem.lower() not in found:
-            raise MissingDataError(f"{images / name} has no mask. Expected {masks / (stem + _MASK)}.")
+            raise MissingDataError(f"{images / name} has no mask. Expected {masks / (stem + ending)}.")
         rows.append((name, f"{images}/{name}", f"{masks}/{found[stem.lower()]}"))
     return rows
 
@@ -87,36 +75,67 @@ class CityscapesDataModule(SegmentationDataModule):
     """Trains on scaled crops and evaluates on whole pictures, so that its mIoU is the benchmark's."""
 
     demo_defaults: ClassVar[dict[str, Any]] = {"crop_shape": (48, 96), "scale_range": (0.75, 1.5)}
-    augmentations: ClassVar[Recipe] = (RandomFlip(), ColorJitter(0.5, (0.8, 1.2), (0.8, 1.2), (0.8, 1.2)))
+    augmentations: ClassVar[Recipe] = (RandomFlip(), MILD_JITTER)
 
     num_classes: Literal[19, 20] = Field(
         default=19, description="19: the publisher's train ids, with void 255. 20: ModelZoo's, one higher, with void 0."
     )
-    crop_shape: tuple[Count, Count] | None = Field(
-        default=(512, 1024), description="Train on random patches of [H, W]."
+    annotations: Literal["gtFine", "gtCoarse"] = Field(default="gtFine", description="The labels of train and val.")
+    train_extra: bool = Field(default=False, description="Also train on `train_extra`, whose labels are in `gtCoarse`.")
+    max_image_shape: Limit = Field(
+        default=(1024, 2048), description="Resize to at most this [H, W], and repeat the picture to fill `image_shape`."
     )
+    crop_shape: Size | None = Field(default=(512, 1024), description="Train on random patches of [H, W].")
     scale_range: tuple[Positive, Positive] | None = Field(
         default=(0.5, 2.0),
         description="Enlarge each training picture by a random factor in this range before the crop.",
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _ = self.class_count
+
+    @property
+    def _first(self) -> int:
+        """The class of road, which follows void if that is a class."""
+        return self.num_classes - len(CLASSES)
+
     @property
     def class_names(self) -> list[str]:
-        return ["void"] * (self.num_classes - len(CLASSES)) + [name for _, name, _ in CLASSES]
+        return ["void"] * self._first + [name for _, name, _ in CLASSES]
 
-    def build_source(self, split: Split) -> Cityscapes:
+    @property
+    def class_colors(self) -> list[Color]:
+        return [(0, 0, 0)] * self._first + [color for _, _, color in CLASSES]
+
+    def model_arguments(self) -> dict[str, Any]:
+        return super().model_arguments() | {"eval_ignore_classes": [0] * self._first}
+
+    def build_pairs(self, split: Split) -> Pairs:
         if split == "test":
             raise DataError("Cityscapes publishes no labels for its test split. Use stage=validate or stage=predict.")
-        if self.val_roots and self.val_fraction:
-            raise ConfigError("Set val_data_dir or val_fraction, not both.")
-        held_out = self.val_fraction is not None and split != "predict" and not self.val_roots
-        folder = "test" if split == "predict" else "train" if held_out else split
-        roots = (split == "val" and self.val_roots) or self.roots
-        rows = [row for root in roots for row in _list(root, folder, labelled=split != "predict")]
-        if held_out:
-            held = holdout([row[0] for row in rows], self.val_fraction or 0.0, self.split_seed)
-            rows = [row for row, validates in zip(rows, held, strict=True) if validates == (split == "val")]
-        return Cityscapes(rows, self.decoder, self.num_classes)
+        if split == "predict":
+            rows = [row for root in self.roots for row in _list(root, "test", None)]
+            return Pairs(rows, self.decoder, self.layout(3), None)
+        if self.val_fraction is None or self.val_roots:
+            roots = (split == "val" and self.val_roots) or self.roots
+            rows = [row for root in roots for row in _list(root, split, self.annotations)]
+        else:
+            rows = [row for root in self.roots for row in _list(root, "train", self.annotations)]
+            rows = self.held_out(rows, [row[0] for row in rows], split, self.val_fraction)
+        if split == "train" and self.train_extra:
+            rows += [row for root in self.roots for row in _list(root, "train_extra", "gtCoarse")]
+        classes = dict.fromkeys(range(max(_IDS)), 0 if self._first else VOID)
+        classes |= {label_id: label for label, label_id in enumerate(_IDS, self._first)}
+        return Pairs(
+            rows, self.decoder, self.layout(3), self.labeling(classes, "Cityscapes' labelIds run from 0 to 33.")
+        )
+
+    def save_predictions(self, folder: Path, maps: Iterable[tuple[str, Pixels]]) -> None:
+        """What the benchmark's server takes, once zipped: a grey PNG of label ids, named after its picture."""
+        ids = np.array([0] * self._first + _IDS, np.uint8)
+        for name, labels in maps:
+            Image.fromarray(ids[labels]).save(new_file(folder, f"{name[: -len(_IMAGE)]}_pred{_MASK}"))
 
     def write_demo(self, folder: Path) -> None:
         """Blocks of every class, in about its colour, between sky and road."""
@@ -125,10 +144,11 @@ class CityscapesDataModule(SegmentationDataModule):
         for split, city, count in (
             ("train", "aachen", 96),
             ("train", "bochum", 96),
+            ("train_extra", "bamberg", 8),
             ("val", "lindau", 24),
             ("test", "berlin", 8),
         ):
-            for kind in ("leftImg8bit", "gtFine"):
+            for kind in ("leftImg8bit", "gtFine", "gtCoarse"):
                 (folder / kind / split / city).mkdir(parents=True)
             for number in range(count):
                 mask = Image.new("L", (128, 64), 23)
@@ -140,4 +160,7 @@ class CityscapesDataModule(SegmentationDataModule):
                 pen.rectangle((40, 60, 88, 64), 1)  # The car's own bonnet, which is void.
                 name = f"{split}/{city}/{city}_{number:06}_000019"
                 Image.fromarray(grainy(colors[np.asarray(mask)], random)).save(folder / "leftImg8bit" / (name + _IMAGE))
-                (Image.new("L", mask.size) if split == "test" else mask).save(folder / "gtFine" / (name + _MASK))
+                for kind in ("gtFine", "gtCoarse"):
+                    (Image.new("L", mask.size) if split == "test" else mask).save(
+                        folder / kind / f"{name}_{kind}{_MASK}"
+                    )

@@ -1,64 +1,225 @@
-"""The segmentation family's fields and batch."""
+"""The fields and batches of 2-D segmentation."""
 
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
 
+import numpy as np
 import torch
+from PIL import Image
 from pydantic import Field
 
-from datamodules.core.schema import Count, Positive, datamodule
+from datamodules.core.fields import Backend
+from datamodules.core.job import Batcher
+from datamodules.core.schema import Count, Positive, Share, datamodule
 from datamodules.core.source import Split
+from datamodules.errors import ConfigError
 from datamodules.imaging.batch import Batch, IndexedBatch, make_batch
+from datamodules.imaging.color import ColorJitter
 from datamodules.imaging.geometric import RandomCrop, RandomFlip, RandomTurn
-from datamodules.imaging.job import Rendered, Rendering
+from datamodules.imaging.job import ImageBatcher, Rendered, Rendering
 from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.recipe import Normalization, Recipe
-from datamodules.imaging.source import ImageSource
+from datamodules.imaging.source import ImageSource, Pixels, white
+from datamodules.segmentation.base import EmptyIsNull, SegmentationBase
+from datamodules.segmentation.export import export_hdf5
+from datamodules.segmentation.labels import VOID, Labeling
+from datamodules.segmentation.pairs import Layout, Pairs
+from datamodules.segmentation.patches import Patches
+from datamodules.segmentation.predictions import new_file
 
-VOID = 255
+Size = tuple[Count, Count]
+Limit = Annotated[Size | None, EmptyIsNull]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+ANY_SIDE_UP: Recipe = (RandomFlip(), RandomTurn())
+MILD_JITTER = ColorJitter(0.5, (0.8, 1.2), (0.8, 1.2), (0.8, 1.2))
+_MODELZOO_BRIGHTNESS = 0.2
 
 
 @datamodule
-class SegmentationDataModule(ImageDataModule):
-    """Batches of a float (B, C, H, W) image and int64 (B, H, W) class indices."""
+class SegmentationDataModule(SegmentationBase, ImageDataModule):
+    """Batches of a float (B, C, H, W) image and a target. A dataset writes `build_pairs`."""
 
-    augmentations: ClassVar[Recipe] = (RandomFlip(), RandomTurn())
+    augmentations: ClassVar[Recipe] = (RandomFlip(),)
     """What `augment_data` turns on."""
 
-    batch_size: Count = Field(default=8, description="Samples in a batch on each device.")
-    crop_shape: tuple[Count, Count] | None = Field(default=None, description="Train on random patches of [H, W].")
+    image_shape: Annotated[tuple[Count, Count, Count] | Size | None, EmptyIsNull] = Field(
+        default=None, description="Resize whole pictures to [H, W] or [H, W, C]; C is 1 for grey. Null: as stored."
+    )
+    max_image_shape: Limit = Field(
+        default=None, description="Resize to at most this [H, W], and repeat the picture to fill `image_shape`."
+    )
+    crop_shape: Size | None = Field(default=None, description="Train on random patches of [H, W].")
     scale_range: tuple[Positive, Positive] | None = Field(
         default=None, description="Enlarge each training picture by a random factor in this range before the crop."
     )
-    augment_data: bool = Field(default=True, description="Train with the augmentations that suit the dataset.")
+    patch_grid: bool = Field(
+        default=False, description="Evaluate on a grid of `crop_shape` patches, and not on whole pictures."
+    )
+    patches_per_image: Count | None = Field(
+        default=None,
+        description="Training patches from a picture each epoch. Null: 1, or with `patch_grid` its area's.",
+    )
+    augment_data: bool | Literal["overhead", "modelzoo"] = Field(
+        default=True,
+        description="True: what suits the dataset. `overhead`: mirrors and quarter turns. `modelzoo`: those, and half "
+        "the time 0.2 added to or taken from the normalised picture.",
+    )
+    color_jitter: Share | tuple[Share, Share, Share, Annotated[Share, Field(le=0.5)]] | None = Field(
+        default=None,
+        description="How far brightness, contrast, saturation and hue vary in training, as in torchvision; one number "
+        "sets the first three. Null: as `augment_data` has it.",
+    )
+    normalize_data_method: Literal["zero_centered", "zero_one", "standard_score"] | None = Field(
+        default="zero_centered",
+        description="Scale black and white to -1 and 1, or to 0 and 1; or standardise each sample. Null: as stored.",
+    )
+    mean: Finite | list[Finite] | None = Field(
+        default=None, description="With `std`, replaces `normalize_data_method`. On the 0 to 1 scale, by channel."
+    )
+    std: Positive | list[Positive] | None = Field(default=None, description="Goes with `mean`.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.mean is None) != (self.std is None):
+            raise ConfigError("Set both mean and std, or neither.")
+        if self.mean is not None and self._standardises:
+            raise ConfigError("Set mean and std, or normalize_data_method=standard_score, not both.")
+        if self.scale_range and self.scale_range[0] > self.scale_range[1]:
+            raise ConfigError(f"scale_range must be [smallest, largest], not {list(self.scale_range)}.")
+
+    # What a dataset provides, and what helps it to.
+
+    def build_pairs(self, split: Split) -> Pairs:
+        """A split's whole pictures and masks."""
+        raise NotImplementedError
+
+    def layout(self, channels: int, dtype: str = "uint8", bands: tuple[int, ...] | None = None) -> Layout:
+        """What the fields make of pictures that are stored so."""
+        if self.image_shape is None:
+            return Layout(channels, dtype=dtype, bands=bands)
+        wanted = (*self.image_shape, channels)[2]
+        if wanted != channels and {wanted, channels} != {1, 3}:
+            raise ConfigError(f"image_shape is [H, W, C] and asks for {wanted} channels; the pictures have {channels}.")
+        return Layout(wanted, self.image_shape[:2], self.max_image_shape, dtype, bands)
+
+    def labeling(self, classes: dict[int, int], expected: str) -> Labeling:
+        """Stored values and their classes, less any void that the target could not carry."""
+        if self.loss == "bce" and VOID in classes.values():
+            classes = {value: label for value, label in classes.items() if label != VOID}
+            expected += " The targets of loss=bce cannot mark void; those of loss=ssce can."
+        return Labeling(tuple(classes.items()), expected)
+
+    # Samples.
 
     @property
-    def ignore_index(self) -> int:
-        """The label of pixels that are not scored, padding among them."""
-        return VOID
+    def _crop(self) -> tuple[int, int] | None:
+        """`crop_shape`; but a dataset's own default shrinks to fit an `image_shape`, in place of padding it."""
+        defaults = self.__pydantic_fields__["crop_shape"].default, self.demo_defaults.get("crop_shape")  # type: ignore[attr-defined]
+        if self.crop_shape is None or self.image_shape is None or self.crop_shape not in defaults:
+            return self.crop_shape
+        return min(self.crop_shape[0], self.image_shape[0]), min(self.crop_shape[1], self.image_shape[1])
+
+    def build_source(self, split: Split) -> ImageSource:
+        pairs, training = self.build_pairs(split), split == "train"
+        if (crop := self._crop) is None or not (self.patch_grid or (training and self.patches_per_image)):
+            return pairs
+        shapes = list(self.survey(pairs.shape, range(len(pairs))))
+        patches = Patches(pairs, shapes, crop, grid=not training, each=self.patches_per_image)
+        if self.float_targets and not training and pairs.mask_dtype is not None:
+            patches.require_no_padding(self.loss)
+        return patches
+
+    # Batches.
 
     @property
-    def reference_model(self) -> str:
-        return "unet"
+    def _standardises(self) -> bool:
+        return self.normalize_data_method == "standard_score"
 
-    def model_arguments(self) -> dict[str, Any]:
-        return {"num_classes": self.num_classes, "ignore_index": self.ignore_index}  # type: ignore[attr-defined]
+    def _normalization(self, source: ImageSource) -> Normalization:
+        method, channels, dtype = self.normalize_data_method, source.channels, np.dtype(source.dtype)
+        if self.mean is not None and self.std is not None:
+            return Normalization.of(self.mean, self.std, channels, dtype)
+        if method in ("zero_centered", "zero_one"):
+            if dtype.kind == "i":
+                raise ConfigError(
+                    f"{method} is for unsigned pictures, not {dtype}. Use standard_score, or mean and std."
+                )
+            return Normalization.of(*((0.5, 0.5) if method == "zero_centered" else (0.0, 1.0)), channels, dtype)
+        fill = 128 if self._standardises and dtype == np.uint8 else 0
+        return Normalization(
+            np.ones(channels, np.float32), np.zeros(channels, np.float32), np.full(channels, fill, dtype)
+        )
 
     def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
+        narrow = torch.uint8 if source.mask_dtype == np.uint8 else torch.int32
         return Rendering(
             recipes=partial(self._recipes, split),
-            collate=self._collate,
-            normalization=Normalization.of(0.5, 0.5, source.channels, source.dtype),
-            mask_fill=self.ignore_index,
+            collate=partial(self._collate, source, split),
+            normalization=self._normalization(source),
+            mask_fill=0 if self.loss == "bce" else self.ignore_index,
+            mask_dtype={"bce": self.float_dtype, "multilabel_bce": narrow}.get(self.loss, torch.int64),
         )
+
+    def build_batcher(
+        self, source: ImageSource, split: Split, backend: Backend, device: torch.device, workers: int
+    ) -> Batcher:
+        batcher = super().build_batcher(source, split, backend, device, workers)
+        if self._standardises and isinstance(batcher, ImageBatcher):
+            batcher.image_finish.dtype = torch.float32  # Stored values can overflow 16-bit floats. `_collate` casts.
+        return batcher
 
     def _recipes(self, split: Split, epoch: int) -> list[Recipe]:
         if split != "train":
             return [()]
-        crop = RandomCrop(self.crop_shape, self.scale_range or (1.0, 1.0))
-        return [(crop, *(self.augmentations if self.augment_data else ()))]
+        extras = self.augmentations if self.augment_data is True else ANY_SIDE_UP if self.augment_data else ()
+        if (jitter := self.color_jitter) is not None:
+            *spreads, hue = jitter if isinstance(jitter, tuple) else (jitter, jitter, jitter, 0.0)
+            ranges = [*((1 - spread, 1 + spread) for spread in spreads), (-360 * hue, 360 * hue)]
+            extras = (*(step for step in extras if not isinstance(step, ColorJitter)), ColorJitter(1.0, *ranges))
+        return [(RandomCrop(self._crop, self.scale_range or (1.0, 1.0)), *extras)]
 
-    def _collate(self, parts: Rendered) -> Batch | IndexedBatch:
+    def _collate(self, source: ImageSource, split: Split, parts: Rendered) -> Batch | IndexedBatch:
         image = parts.views[0]
-        mask = torch.full_like(image[:, :1], self.ignore_index, dtype=torch.int64) if parts.mask is None else parts.mask
-        return make_batch(image, mask[:, 0], parts.indices if self.with_index else None)
+        if self._standardises:
+            _standardise(image, source, parts)
+        if split == "train" and self.augment_data == "modelzoo":
+            for picture, draw in zip(image, parts.step.draws("brightness").uniform().tolist(), strict=True):
+                if draw < 0.5:
+                    picture.add_(_MODELZOO_BRIGHTNESS if draw < 0.25 else -_MODELZOO_BRIGHTNESS)
+        target = self.format_target(parts.mask, image)
+        return make_batch(image.to(self.float_dtype), target, parts.indices if self.with_index else None)
+
+    # Results.
+
+    def displayed(self, image: Pixels, split: Split) -> Pixels | None:
+        source = self.source(split)
+        if self._standardises or white(source.dtype) != 0xFF:
+            return None
+        return self._normalization(source).undo(image)
+
+    def save_predictions(self, folder: Path, maps: Iterable[tuple[str, Pixels]]) -> None:
+        """PNGs of class indices, with the classes' colours as their palette."""
+        for name, labels in maps:
+            picture = Image.fromarray(labels)
+            if labels.dtype == np.uint8:
+                picture.putpalette([value for color in self.class_colors for value in color])
+            picture.save(new_file(folder, name).with_suffix(".png"))
+
+    def export(self, folder: Path) -> None:
+        """Write the labelled splits in ModelZoo's HDF5 format."""
+        export_hdf5(self, folder)
+
+
+def _standardise(image: torch.Tensor, source: ImageSource, parts: Rendered) -> None:
+    """In place, over each sample's channels together. A grid's padding stays out of it, and becomes 0."""
+    sizes = [image.shape[2:]] * len(image)
+    if isinstance(source, Patches) and source.grid:
+        complete = len(image) == len(parts.step.indices)
+        sizes = source.covered(parts.step.indices if complete else parts.indices.cpu().numpy()).tolist()
+    for picture, (height, width) in zip(image, sizes, strict=True):
+        inside = picture[:, :height, :width]
+        spread, centre = torch.std_mean(inside, correction=min(inside.numel() - 1, 1))
+        inside.sub_(centre).div_(spread.where(spread > 0, 1))
+        picture[:, height:], picture[:, :, width:] = 0, 0
