@@ -66,7 +66,7 @@ class LastCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, minutes: float) -> None:
         self._path, self._seconds = path, minutes * 60
-        self._saved_at, self._signal = 0.0, 0
+        self._saved_at, self._saved_step, self._signal = 0.0, -1, 0
 
     def setup(self, trainer: Trainer, model: LightningModule, stage: str) -> None:
         self._path = trainer.strategy.broadcast(self._path)
@@ -81,12 +81,15 @@ class LastCheckpoint(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         # A checkpoint holds no gradients, so one taken while they accumulate would lose samples.
         if not trainer.fit_loop._should_accumulate():
-            due = bool(self._signal) or time.monotonic() - self._saved_at >= self._seconds
+            ending = bool(self._signal) or trainer.should_stop or trainer.global_step == trainer.max_steps
+            due = ending or time.monotonic() - self._saved_at >= self._seconds
             if trainer.strategy.reduce_boolean_decision(due, all=False):
                 self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
-        self._save(trainer)
+        # Lightning also calls this when `max_steps` cuts an epoch short, and a resume from here would skip the rest.
+        if trainer.fit_loop.epoch_loop._num_ready_batches_reached() or self._saved_step != trainer.global_step:
+            self._save(trainer)
 
     def _listen(self) -> None:
         """Lightning has set its handlers by now, and puts the earlier ones back when it ends."""
@@ -102,7 +105,7 @@ class LastCheckpoint(Checkpoint):
         trainer.save_checkpoint(part := self._path.with_suffix(".part"), weights_only=False)
         if trainer.is_global_zero:
             part.replace(self._path)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
         for number in _STOP_SIGNALS:
             if trainer.strategy.reduce_boolean_decision(self._signal == number, all=False):
                 self._stop(trainer, number)

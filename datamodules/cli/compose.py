@@ -94,8 +94,8 @@ class Config:
                 raise ConfigError(f"~{key} removes nothing: only a key that is set under a group can be removed.")
             del holder[last]
 
-    def set_by_user(self, group: str, key: str) -> bool:
-        return any(key in layer.values.get(group, ()) for layer in self._user)
+    def set_by_user(self, key: str, group: str | None = None) -> bool:
+        return any(key in (layer.values.get(group, ()) if group else layer.values) for layer in self._user)
 
     def choose(self, group: str, name: str) -> None:
         """Take a preset for a group that has none, under whatever the user has set in it."""

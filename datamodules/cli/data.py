@@ -1,5 +1,6 @@
 """The DataModule that a config asks for."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from datamodules.cli.terminal import say
 from datamodules.core.demo import DEMO
 from datamodules.core.module import DataModule
 from datamodules.core.schema import Whole, primitive
-from datamodules.errors import ConfigError
+from datamodules.errors import ConfigError, MissingDataError
 from datamodules.registry import names
 
 DEMO_NOTICE = "This is generated demo data, since no data was named. Set data.data_dir=DIR to use your own."
@@ -29,7 +30,8 @@ def choose_demo(config: Config) -> bool:
     if TARGET not in (settings := config.tree["data"]) or config.checkpoint or config["params"] is not None:
         return False
     fields = getattr(find(config["data"][TARGET], "data"), "__pydantic_fields__", {})
-    if "data_dir" not in fields or fields["data_dir"].get_default() == DEMO or _places(settings):
+    field = fields.get("data_dir")
+    if field is None or not (field.is_required() or field.default is None) or _places(settings):
         return False
     config.fill("data", {"data_dir": DEMO})
     return True
@@ -52,11 +54,10 @@ def build_data(config: Config) -> Any:
     module = instantiate(given := config["data"], "data")
     if not isinstance(module, LightningDataModule):
         raise ConfigError(f"data.{TARGET} is {given[TARGET]}, which is not a LightningDataModule.")
-    if isinstance(module, DataModule):
-        settings = primitive(module.settings()) | {
-            key: value for key, value in given.items() if any(targets(value, ""))
-        }
-        config.fill("data", _portable(settings))
+    if isinstance(module, DataModule) and type(module) is find(given[TARGET], "data"):
+        objects = {key: value for key, value in given.items() if any(targets(value, ""))}
+        config.tree["data"] = {}
+        config.fill("data", {TARGET: given[TARGET]} | _portable(primitive(module.settings()) | objects))
     return module
 
 
@@ -72,3 +73,11 @@ def inspected(config: Config, *, allow_demo: bool) -> DataModule:
         module.shuffle_seed = checked("seed", config["seed"], Whole)
     module.prepare_data()
     return module
+
+
+def require_outside(module: DataModule, key: str, path: Path) -> None:
+    """What is written among the data would pass for a sample or a class in the next run."""
+    with suppress(MissingDataError):  # `data_dir` names a dataset on a hub.
+        for root in (*module.roots, *module.val_roots):
+            if path.resolve().is_relative_to(root.resolve()):
+                raise ConfigError(f"{path} is inside the dataset {root}. Set {key}= to a place outside it.")

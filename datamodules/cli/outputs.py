@@ -7,7 +7,7 @@ from pydantic import Field
 
 from datamodules.cli.build import checked
 from datamodules.cli.compose import Config
-from datamodules.cli.data import inspected
+from datamodules.cli.data import inspected, require_outside
 from datamodules.cli.grammar import Arguments
 from datamodules.cli.terminal import say
 from datamodules.core.module import DataModule
@@ -16,12 +16,10 @@ from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataModulesError
 
 
-def _outside(module: DataModule, output: object) -> Path:
-    """A picture or token file written among the data would be read as data by the next run."""
-    path = Path(str(output)).expanduser().absolute()
-    for root in (*module.roots, *module.val_roots):
-        if path.resolve().is_relative_to(root.resolve()):
-            raise ConfigError(f"{path} is inside the dataset {root}. Set output= to a place outside it.")
+def _output(config: Config, module: DataModule) -> Path:
+    path = Path(str(config["output"])).expanduser().absolute()
+    if not config.set_by_user("output"):
+        require_outside(module, "output", path)
     return path
 
 
@@ -30,7 +28,7 @@ def preview(arguments: Arguments) -> None:
     split, epoch = checked("split", config["split"], Split), checked("epoch", config["epoch"], Whole)
     count = checked("count", config["count"], Annotated[int, Field(ge=1, le=64)])
     module = inspected(config, allow_demo=True)
-    path = _outside(module, config["output"])
+    path = _output(config, module)
     try:
         figure = module.show(split, count, epoch)
     except NotImplementedError:
@@ -52,7 +50,7 @@ def export(arguments: Arguments) -> None:
     module = inspected(config, allow_demo=False)
     if not hasattr(module, "export"):
         raise ConfigError(f"{type(module).__name__} has nothing to export: it reads its files as they are.")
-    folder = _outside(module, config["output"])
+    require_outside(module, "output", folder := _output(config, module))
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} is not an empty folder. Set output= to a new one.")
     try:

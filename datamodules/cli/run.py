@@ -11,7 +11,7 @@ from datamodules.cli.build import check_arguments, find, instantiate, parameters
 from datamodules.cli.callbacks import KeepRecord, LastCheckpoint, Predictions, Stopped, metrics_line
 from datamodules.cli.checkpoint import LENGTH, Checkpoint, Record
 from datamodules.cli.compose import Config
-from datamodules.cli.data import DEMO_NOTICE, build_data, choose_demo
+from datamodules.cli.data import DEMO_NOTICE, build_data, choose_demo, require_outside
 from datamodules.cli.layers import TARGET, Tree
 from datamodules.cli.run_folder import RunFolder, as_yaml
 from datamodules.cli.terminal import say
@@ -57,10 +57,10 @@ def _tell_model(config: Config, data: DataModule) -> list[str]:
     taken = parameters(find(settings[TARGET], "model"))
     facts = {key: value for key, value in primitive(data.model_arguments()).items() if key in taken}
     for key in facts.keys() & settings.keys():
-        if settings[key] != facts[key] and config.set_by_user("model", key):
+        if settings[key] != facts[key] and config.set_by_user(key, "model"):
             _say(f"Note: model.{key} is {settings[key]}, while the data's is {facts[key]}.")
     config.fill("model", {key: value for key, value in facts.items() if key not in settings})
-    return [key for key in facts if not config.set_by_user("model", key)]
+    return [key for key in facts if not config.set_by_user(key, "model")]
 
 
 def _choose_length(config: Config, data: Any, batches: int) -> None:
@@ -130,6 +130,8 @@ def run(config: Config, *, print_only: bool) -> int:
     _choose_length(config, data, batches.get("train", 0))
     settings = config.resolved()
     folder = RunFolder.choose(config.choices["data"] or type(data).__name__, settings)
+    if isinstance(data, DataModule) and not config.set_by_user("output_dir"):
+        require_outside(data, "output_dir", folder.path)
     record = Record.of(settings, config.choices, facts)
     trainer = build_trainer(settings["trainer"], folder, _callbacks(settings, record, folder, data))
     if not isinstance(model := instantiate(folder.placed(settings["model"]), "model"), LightningModule):

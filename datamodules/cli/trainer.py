@@ -41,7 +41,7 @@ def check_trainer(config: Config) -> None:
     """Fit the devices to the processes that a launcher started, and refuse arguments that a Trainer has not."""
     if (launched := cluster.launched()) is not None:
         shape = dict(zip(("devices", "num_nodes"), launched, strict=True))
-        config.fill("trainer", {key: value for key, value in shape.items() if not config.set_by_user("trainer", key)})
+        config.fill("trainer", {key: value for key, value in shape.items() if not config.set_by_user(key, "trainer")})
     settings = config["trainer"]
     if settings.get(TARGET, "lightning.Trainer").rpartition(".")[2] != "Trainer":
         raise ConfigError(f"trainer.{TARGET} cannot be changed: train.py uses Lightning's Trainer.")

@@ -1,12 +1,14 @@
 """Declaring a DataModule's fields: each once, with its type, range, default and description."""
 
 import dataclasses
+import inspect
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic.dataclasses
 from omegaconf import OmegaConf
 from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 from datamodules.hints import did_you_mean
 
@@ -42,11 +44,32 @@ class _Inferred:
         module.__dict__[self._name] = value
 
 
+def _annotate_required(cls: type) -> None:
+    """Move a `Field` without a default into its annotation. Otherwise `LightningCLI` sees no fields at all."""
+    annotations = inspect.get_annotations(cls)
+    for name, annotation in annotations.items():
+        if isinstance(field := vars(cls).get(name), FieldInfo) and field.is_required():
+            annotations[name] = Annotated[annotation, field]
+            setattr(cls, name, dataclasses.field())
+    cls.__annotations__ = annotations
+
+
+def _signature(cls: Any) -> inspect.Signature:
+    """What a notebook completes. Pydantic writes one only once it has built the validator, which is put off."""
+    parameters = []
+    for name, field in cls.__pydantic_fields__.items():
+        default = inspect.Parameter.empty if field.is_required() else field.get_default(call_default_factory=True)
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+    return inspect.Signature(parameters)
+
+
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(Field,))
 def datamodule(cls: type[T]) -> type[T]:
     """Decorate every DataModule class that adds or changes fields."""
     config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True, defer_build=True)
+    _annotate_required(cls)
     made: Any = pydantic.dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False, config=config)
+    made.__signature__ = _signature(made)
     for field in dataclasses.fields(made):
         if hasattr(made, f"infer_{field.name}"):
             setattr(made, field.name, _Inferred(field.name))
