@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.core.keyed import key
 from datamodules.errors import DataError, MissingDataError
 
 
@@ -64,9 +63,11 @@ def locate(root: Path, name: str, remedy: str) -> Path:
 
 
 def stamp(paths: Iterable[str]) -> int:
-    """A number that changes whenever one of the files is edited or replaced, even with its date kept."""
-    states = [os.stat(path) for path in paths]
-    return key(*(part for state in states for part in (state.st_size, state.st_mtime_ns, state.st_ctime_ns)))
+    """A number that changes whenever one of the files is edited, replaced or removed, even with its date kept."""
+    try:
+        return hash(tuple([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(os.stat, paths)]))
+    except OSError:
+        return -1  # Never a hash.
 
 
 class Strings:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import numba
+from numba import types
+from numba.extending import intrinsic
 
 
 def _compile(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -27,3 +29,14 @@ def brief(function: Callable[..., Any]) -> Callable[..., Any]:
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a helper into each of its callers, where constant arguments specialise it."""
     return _compile(function, forceinline=True)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any) -> Any:
+    """`address` as a pointer to the element type of the array `like`."""
+    result = types.CPointer(like.dtype)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, like), emit

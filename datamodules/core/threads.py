@@ -82,7 +82,9 @@ class ThreadStream:
     def _submit(self) -> None:
         while len(self._pending) < self._depth and (step := next(self._steps, None)) is not None:
             job = self._batcher.start(step)
-            parts = max(min(self._workers, len(job), int(len(job) * self._sample_seconds / _PART_SECONDS)), 1)
+            # Each part costs some Python, so there are no more than keep the workers busy twice over.
+            enough = min(self._workers, -(-2 * self._workers // self._depth))
+            parts = max(min(enough, len(job), int(len(job) * self._sample_seconds / _PART_SECONDS)), 1)
             self._pending.append(pending := _Pending(job, parts))
             for part in range(parts):
                 self._pool.submit(pending.work, slice(part * len(job) // parts, (part + 1) * len(job) // parts))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,19 @@ from numpy.typing import DTypeLike, NDArray
 from datamodules.core.buffers import BufferPool
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all loaders: torch keeps freed memory apart for each stream, so new streams would make it grow."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 class Transfer:
     """On CUDA, lends pinned arrays and copies them on a side stream. Elsewhere tensors share the arrays' memory."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.cuda = device, device.type == "cuda"
         self.pool = BufferPool()
-        self.stream = torch.cuda.Stream(device) if self.cuda else None
+        self.stream = _side_stream(device) if self.cuda else None
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An uninitialised array to pass to `upload`."""
@@ -38,12 +45,12 @@ class Transfer:
             done.record()
             done.synchronize()
 
-    def upload(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
+    def upload(self, *arrays: NDArray[Any] | torch.Tensor) -> list[torch.Tensor]:
         """The arrays on the device. The copies have ended on return, so their memory is free for reuse."""
         if not self.cuda:
-            return [torch.from_numpy(array) for array in arrays]
+            return [torch.as_tensor(array, device=self.device) for array in arrays]
         with self.side_stream():
-            return [torch.from_numpy(array).to(self.device, non_blocking=True) for array in arrays]
+            return [torch.as_tensor(array).to(self.device, non_blocking=True) for array in arrays]
 
     def claim(self, *tensors: torch.Tensor) -> None:
         """Call on the consumer's thread, so that uploaded memory is not reused while its stream still reads it."""

@@ -30,8 +30,10 @@ class Finish:
         else:
             normalize(pixels, self._normalization.scale, self._normalization.shift, out)
 
-    def on_device(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Equal to `on_host`, bit for bit."""
+    def deliver(self, pixels: torch.Tensor) -> torch.Tensor:
+        """A canvas's uploaded array as the finished tensor. On CUDA that takes `on_host`'s work, bit for bit."""
+        if not self.transfer.cuda:
+            return pixels.to(self.dtype)
         dtype = self.dtype if self._normalization is None else torch.float32
         out = pixels.new_empty(pixels.permute(0, 3, 1, 2).shape, dtype=dtype).copy_(pixels.permute(0, 3, 1, 2))
         if self._normalization is not None:
@@ -47,12 +49,11 @@ class Canvas:
         self.shape, self._stored, self._finish, self._transfer = shape, np.dtype(stored), finish, finish.transfer
         count, height, width, channels = shape
         layout = (shape, stored) if self._transfer.cuda else ((count, channels, height, width), finish.host_dtype)
-        self._array = self._transfer.allocate(*layout)
-        self.nbytes = self._array.nbytes
+        self.array = self._transfer.allocate(*layout)
 
     def paint(self, rows: slice) -> Iterator[tuple[slice, Pixels]]:
         """Arrays for the caller to render `rows` into, each with the part of `rows` that it is for, counted from 0."""
-        count, target = rows.stop - rows.start, self._array[rows]
+        count, target = rows.stop - rows.start, self.array[rows]
         if self._transfer.cuda:
             yield slice(0, count), target
             return
@@ -65,9 +66,4 @@ class Canvas:
 
     def load(self, pixels: Pixels) -> None:
         """Take all the pictures at once, on the CPU."""
-        self._finish.on_host(pixels, self._array)
-
-    def stage(self) -> torch.Tensor:
-        """On the CPU, the finished tensor. On CUDA, the uploaded pixels for `Finish.on_device`."""
-        (tensor,) = self._transfer.upload(self._array)
-        return tensor if self._transfer.cuda else tensor.to(self._finish.dtype)
+        self._finish.on_host(pixels, self.array)

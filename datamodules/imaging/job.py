@@ -83,14 +83,15 @@ class ImageJob(Job):
         """By view; None for the masks."""
         self._first: dict[int, tuple[tuple[int, int], int]] = {}
         self._lock = threading.Lock()
+        self._staged: Any = None
 
     @abstractmethod
     def render(self, group: Group, plans: list[Plan]) -> None:
         """This backend's work on a part of the batch."""
 
-    def staged_views(self) -> list[torch.Tensor]:
-        """Each view, as `Canvas.stage` gives it."""
-        return [self.canvases[view].stage() for view in range(len(self.recipes))]
+    def staged_views(self) -> list[Any]:
+        """Each view, as a canvas holds it: an array, or a tensor that is on the device already."""
+        return [self.canvases[view].array for view in range(len(self.recipes))]
 
     def fill(self, rows: slice) -> None:
         batcher = self.batcher
@@ -127,37 +128,36 @@ class ImageJob(Job):
         with self._lock:
             if name not in self.canvases:
                 self.canvases[name] = Canvas((len(self), *self._first[view][0], channels), stored, finish)
-                self.nbytes += self.canvases[name].nbytes
+                self.nbytes += self.canvases[name].array.nbytes
             return self.canvases[name]
 
     def stage(self) -> None:
-        stored = self.source.mask_dtype
-        if not self.kept.any():  # Nothing was readable. The batch has no rows, but still needs its other axes.
+        stored, labels = self.source.mask_dtype, self.source.labels
+        if self.kept.any():
+            views = self.staged_views()
+        else:  # Nothing was readable. The batch has no rows, but still needs its other axes.
             self._first.clear()
             self.canvases.clear()
             self.plans(slice(0, 1), np.array([[256, 256]]))
-            views = [self.canvas(view).stage() for view in range(len(self.recipes))]
-            if stored is not None:
-                self._canvas(None, 0, 1, stored, self.batcher.mask_finish)
-        else:
-            views = self.staged_views()
-        mask = self.canvases[None].stage() if stored is not None else None
+            views = [self.canvas(view).array for view in range(len(self.recipes))]
+        parts: dict[int | str, Any] = {**dict(enumerate(views)), "indices": self.indices}
+        if stored is not None:
+            parts["mask"] = self._canvas(None, 0, 1, stored, self.batcher.mask_finish).array
+        if labels is not None:
+            parts["labels"] = labels[self.indices]
         self.canvases.clear()
-        upload, labels = self.batcher.transfer.upload, self.source.labels
-        tensors = [*views, mask, None if labels is None else upload(labels[self.indices])[0], *upload(self.indices)]
-        self._staged: Any = tensors if self.batcher.transfer.cuda else self._collate(tensors)
+        if not self.kept.all():
+            parts = {name: part[self.kept] for name, part in parts.items()}
+        tensors = dict(zip(parts, self.batcher.transfer.upload(*parts.values()), strict=True))
+        self._staged = tensors if self.batcher.transfer.cuda else self._collate(tensors)
 
     def batch(self) -> Any:
-        batcher, staged, self._staged = self.batcher, self._staged, None
-        if not batcher.transfer.cuda:
-            return staged
-        batcher.transfer.claim(*(tensor for tensor in staged if tensor is not None))
-        *views, mask, labels, index = staged
-        mask = None if mask is None else batcher.mask_finish.on_device(mask)
-        return self._collate([*map(batcher.image_finish.on_device, views), mask, labels, index])
+        staged, self._staged = self._staged, None
+        return self._collate(staged) if self.batcher.transfer.cuda else staged
 
-    def _collate(self, tensors: list[Any]) -> Any:
-        if not self.kept.all():
-            tensors = [None if tensor is None else tensor[torch.from_numpy(self.kept)] for tensor in tensors]
-        *views, mask, labels, index = tensors
-        return self.batcher.rendering.collate(Rendered(views, mask, labels, index, self.step))
+    def _collate(self, tensors: dict[int | str, torch.Tensor]) -> Any:
+        batcher = self.batcher
+        batcher.transfer.claim(*tensors.values())
+        views = [batcher.image_finish.deliver(tensors[view]) for view in range(len(self.recipes))]
+        mask = batcher.mask_finish.deliver(tensors["mask"]) if "mask" in tensors else None
+        return batcher.rendering.collate(Rendered(views, mask, tensors.get("labels"), tensors["indices"], self.step))

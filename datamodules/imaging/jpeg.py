@@ -1,5 +1,6 @@
 """Ordinary JPEG photographs, kept encoded until their crop is known."""
 
+import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,13 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
 
 from datamodules.errors import DataError
 from datamodules.imaging.source import Box, Pixels
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xE1
 _CONTEXT_ROWS = 2  # Chroma is interpolated from the row below.
+# An orientation from 2 to 8, as a big-endian or a little-endian EXIF entry, or in XMP. Looking for these is much
+# quicker than parsing the metadata, and a false match, such as a thumbnail's, only takes the slower path.
+_TURNS = (
+    re.compile(rb"\x01\x12\0[\x03\x04]\0\0\0\x01\0+[\x02-\x08]"),
+    re.compile(rb"\x12\x01[\x03\x04]\0\x01\0\0\0[\x02-\x08]"),
+    re.compile(rb'tiff:Orientation(="|>)[2-8]'),
+)
 
 
 class Header(NamedTuple):
@@ -26,16 +33,6 @@ class Header(NamedTuple):
     scan_at: int
 
 
-def _upright(segment: bytes) -> bool:
-    if not segment.startswith(b"Exif\0\0"):
-        return b"tiff:Orientation" not in segment
-    with suppress(Exception):  # Pillow's parser raises many kinds on a damaged tag, which then counts as absent.
-        exif = Image.Exif()
-        exif.load(segment)
-        return exif.get(ExifTags.Base.Orientation) not in range(2, 9)
-    return True
-
-
 def read_header(data: bytes) -> Header | None:
     """None for a file that is not an 8-bit Huffman JPEG with tidy segments."""
     at, frame, upright = 2, 0, True
@@ -45,7 +42,7 @@ def read_header(data: bytes) -> Header | None:
             if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
                 frame = at
             elif marker == _APP1:
-                upright = upright and _upright(data[at + 4 : at + 2 + length])
+                upright = upright and not any(turn.search(data, at, at + 2 + length) for turn in _TURNS)
             elif marker == _SCAN and frame:
                 bits, height, width, channels = struct.unpack_from(">BHHB", data, frame + 4)
                 one_scan = data[frame + 1] != _PROGRESSIVE and data[at + 4] == channels

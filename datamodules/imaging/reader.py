@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from datamodules.core.cache import CacheSettings, RecordCache
 from datamodules.core.files import stamp
 from datamodules.errors import DataError
-from datamodules.imaging.decode import reading
 from datamodules.imaging.fixed import whole
 from datamodules.imaging.jpeg import Jpeg
 from datamodules.imaging.plan import Plan
-from datamodules.imaging.source import ImageSource, Record
+from datamodules.imaging.source import ImageSource, Pixels, Record
 
 Ints = NDArray[np.int64]
 IMAGE, MASK = 0, 1
@@ -95,11 +94,14 @@ class Reader:
         """
         cache, records = self._cache(), self.source.locate(indices)[0]
         planes = np.zeros((2, len(indices), 4), np.int64)
-        if cache is not None and not hold_all:
-            addresses, shapes = cache.resident(records)
+        if cache is not None:
+            addresses, shapes = cache.resident(records, self._stamp)
             planes[:, :, 0], planes[:, :, 1:] = addresses.T, shapes[:, :, :3].swapaxes(0, 1)
-        start, weight, held = 0, 0, {}
-        for row in np.flatnonzero(planes[IMAGE, :, 0] == 0).tolist():
+        start, weight, held, missing = 0, 0, {}, planes[IMAGE, :, 0] == 0
+        for row in np.flatnonzero(missing | hold_all).tolist():
+            if cache is not None and not missing[row]:
+                held[row - start] = Record(*cache.arrays(records.item(row)))
+                continue
             held[row - start] = record = self._read(cache, records.item(row), indices.item(row))
             for part, picture in enumerate(record):
                 if picture is not None:
@@ -112,21 +114,22 @@ class Reader:
             yield Group(slice(first_row + start, first_row + len(indices)), planes[:, start:], held, cache)
 
     def _read(self, cache: RecordCache | None, number: int, index: int) -> Record:
-        if cache is not None and (cached := cache.get(number, lambda: self._stamp(number))) is not None:
-            return Record(*cached)
-        if cache is None or not cache.wants(number):
-            return self._checked(self.source.read(number), index)
-        before, record = self._stamp(number), self._checked(self.source.read(number), index)
-        if self._keep_jpegs and isinstance(record.image, Jpeg):
-            return record
-        arrays = [whole(picture) for picture in record if picture is not None]
-        cache.put(number, before, arrays)
-        return Record(*arrays)
+        record = None
+
+        def read_whole() -> list[Pixels] | None:
+            nonlocal record
+            record = self._checked(self.source.read(number), index)
+            if self._keep_jpegs and isinstance(record.image, Jpeg):
+                return None
+            record = Record(*(arrays := [whole(picture) for picture in record if picture is not None]))
+            return arrays
+
+        if cache is not None:
+            cache.fill(number, self._stamp, read_whole)
+        return record or self._checked(self.source.read(number), index)
 
     def _stamp(self, number: int) -> int:
-        files = self.source.files(number)
-        with reading(" or ".join(files)):
-            return stamp(files)
+        return stamp(self.source.files(number))
 
     def _checked(self, record: Record, index: int) -> Record:
         """Kernels trust what passes here, and would read outside an array that is not what it should be."""

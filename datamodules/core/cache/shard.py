@@ -1,17 +1,19 @@
 """The shard file: records' arrays, then a table of entries, then a footer. Once published it never changes."""
 
+import os
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 
-FORMAT = 1
+from datamodules.core.cache.checksum import checksum, checksums
+
+FORMAT = 2
 ARRAYS, AXES = 2, 4
 ENTRY = np.dtype(
     [
@@ -19,6 +21,7 @@ ENTRY = np.dtype(
         ("stamp", "i8"),
         ("checksum", "u8"),
         ("start", "i8", ARRAYS),  # 0 where the record has no such array.
+        ("size", "i8", ARRAYS),
         ("shape", "i4", (ARRAYS, AXES)),  # 0 beyond the last axis.
         ("dtype", "S1", ARRAYS),
     ],
@@ -30,13 +33,8 @@ _ALIGNMENT = 64
 EMPTY_BYTES = _ALIGNMENT + _FOOTER.size
 
 Arrays = Sequence[NDArray[Any]]
-
-
-def checksum(arrays: Iterable[NDArray[Any]]) -> int:
-    digest = xxhash.xxh3_64()
-    for array in arrays:
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.intdigest()
+Item = tuple[int, int, Arrays]
+"""A record's number, stamp and arrays."""
 
 
 def _padded(size: int) -> int:
@@ -84,31 +82,42 @@ class Draft:
     """A shard being written into a file of `capacity` bytes."""
 
     def __init__(self, part: Path, capacity: int) -> None:
-        self._part, self._file = part, part.open("r+b")
-        self._entries: list[tuple[Any, ...]] = []
+        self._part, self._file = part, part.open("r+b", buffering=0)
+        self._write([_MAGIC.ljust(_ALIGNMENT, b"\0")])
+        self._entries: list[bytes] = []
         self._end = _ALIGNMENT
         self.room = capacity - EMPTY_BYTES
 
-    def add(self, record: int, stamp: int, arrays: Arrays) -> None:
-        starts, shapes, dtypes = [0] * ARRAYS, [(0,) * AXES] * ARRAYS, [""] * ARRAYS
-        for i, array in enumerate(arrays):
-            starts[i], shapes[i], dtypes[i] = self._end, array.shape + (0,) * (AXES - array.ndim), array.dtype.char
-            self._file.seek(self._end)
-            self._file.write(array.data)
-            self._end += _padded(array.nbytes)
-        self._entries.append((record, stamp, checksum(arrays), starts, shapes, dtypes))
-        self.room -= stored_bytes(arrays)
+    def add(self, items: Sequence[Item]) -> None:
+        """Append records with two calls that release the GIL, however many records there are."""
+        entries, blocks = np.zeros(len(items), ENTRY), []
+        addresses = np.zeros((len(items), ARRAYS), np.int64)
+        for row, (record, stamp, arrays) in enumerate(items):
+            entry = entries[row]
+            entry["record"], entry["stamp"] = record, stamp
+            for i, array in enumerate(arrays):
+                entry["start"][i], entry["size"][i], entry["dtype"][i] = self._end, array.nbytes, array.dtype.char
+                entry["shape"][i, : array.ndim], addresses[row, i] = array.shape, array.ctypes.data
+                blocks += [array.data.cast("B"), bytes(-array.nbytes % _ALIGNMENT)]
+                self._end += _padded(array.nbytes)
+            self.room -= stored_bytes(arrays)
+        entries["checksum"] = checksums(addresses, np.ascontiguousarray(entries["size"]))
+        self._write(blocks)
+        self._entries.append(entries.tobytes())
+
+    def _write(self, blocks: list[Any]) -> None:
+        written = os.writev(self._file.fileno(), blocks) if hasattr(os, "writev") else 0
+        for block in blocks:  # What one call did not take.
+            rest, written = memoryview(block)[written:], max(written - len(block), 0)
+            while rest:
+                rest = rest[self._file.write(rest) :]
 
     def publish(self) -> Path:
         """Give the shard its final name. A power cut may still damage it, which the checksums then show."""
-        entries = np.zeros(len(self._entries), ENTRY)
-        entries[:] = self._entries
+        table = b"".join(self._entries)
+        length, expected = self._end + len(table) + _FOOTER.size, checksum([np.frombuffer(table, np.uint8)])
         with self._file as file:
-            file.seek(0)
-            file.write(_MAGIC)
-            file.seek(self._end)
-            file.write(entries.tobytes())
-            file.write(_FOOTER.pack(len(entries), checksum([entries]), file.tell() + _FOOTER.size))
+            self._write([table, _FOOTER.pack(len(table) // ENTRY.itemsize, expected, length)])
             file.truncate()
         return self._part.rename(self._part.with_name(f"{time.time_ns()}-{self._part.stem}.shard"))
 

@@ -15,7 +15,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from datamodules.core.cache.shard import ARRAYS, ENTRY, FORMAT, Arrays, arrays_of, checksum, open_shard
+from datamodules.core.cache.checksum import checksums
+from datamodules.core.cache.shard import ARRAYS, ENTRY, FORMAT, Arrays, arrays_of, open_shard
 from datamodules.core.cache.space import CacheSettings, Space
 from datamodules.core.cache.writer import Writer
 from datamodules.core.keyed import key
@@ -45,7 +46,8 @@ class RecordCache:
         self._entries = np.zeros(count, ENTRY)
         self._shard_of = np.zeros(count, np.int32)  # Counts from 1; 0 for a record that no shard holds.
         self._addresses = np.zeros((count, ARRAYS), np.int64)  # 0 until verified.
-        self._shards: list[tuple[Path, NDArray[np.uint8]]] = []
+        self._shards: list[tuple[Path, NDArray[np.uint8], int]] = []  # With the mapping's address.
+        self._filling: dict[int, object] = {}
         self._seen: set[str] = set()
         self._lock = threading.Lock()
         self._scanned = (-1, 0.0)
@@ -69,51 +71,56 @@ class RecordCache:
             )
         return cache
 
-    def resident(self, records: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        """The addresses `(n, 2)` and shapes `(n, 2, 4)` of verified records' arrays. The addresses of others are 0.
+    def resident(
+        self, records: NDArray[np.int64], stamp: Callable[[int], int]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """The addresses `(n, 2)` and shapes `(n, 2, 4)` of records' arrays, valid as long as this object lives.
 
-        They stay valid as long as this object lives.
+        The addresses are 0 unless a record is here, undamaged, and made from files that still have its `stamp`.
         """
+        if not (verified := self._addresses[records, 0]).all():
+            self._verify(np.unique(records[verified == 0]), stamp)
         addresses = self._addresses[records]  # First: a verified record's entry never changes.
         return addresses, self._entries["shape"][records]
 
-    def get(self, record: int, stamp: Callable[[], int]) -> Arrays | None:
-        """A record, if it is here, undamaged, and was made from files that still have this `stamp`."""
-        if not self._shard_of[record]:
-            if record in self._writer.unpublished:  # A second epoch has begun.
-                self._writer.hurry()
-            self._scan()
-        with self._lock:
-            number, entry = self._shard_of[record], self._entries[record].copy()
-        if not number:
-            return None
-        path, content = self._shards[number - 1]
-        arrays = arrays_of(entry, content)
-        if self._addresses[record, 0]:
-            return arrays
-        sound = entry["stamp"] == stamp() and entry["checksum"] == checksum(arrays)
-        with self._lock:
-            if self._shard_of[record] == number and not self._addresses[record, 0]:
-                if sound:
-                    self._addresses[record] = np.where(entry["start"], entry["start"] + content.ctypes.data, 0)
-                else:
-                    self._shard_of[record] = 0
-        if sound:
-            return arrays
-        # Stale records would otherwise hold their room for ever. The shard's others stay mapped for this run.
-        with suppress(OSError):
-            path.unlink()
-        return None
+    def arrays(self, record: int) -> Arrays:
+        """A resident record's arrays."""
+        return arrays_of(self._entries[record], self._shards[self._shard_of[record] - 1][1])
 
-    def wants(self, record: int) -> bool:
-        """Whether `put` would keep this record now."""
-        return self._writer.accepting and record not in self._writer.unpublished
+    def fill(self, record: int, stamp: Callable[[int], int], read: Callable[[], Arrays | None]) -> None:
+        """Keep what `read` returns, unless the cache has no room or time for it, or another thread is at it."""
+        claim = object()
+        if not self._writer.accepting or record in self._writer.unpublished or self._shard_of[record]:
+            return
+        if self._filling.setdefault(record, claim) is claim:
+            try:
+                before = stamp(record)  # Before reading, so that an edit in between is not missed.
+                if (arrays := read()) is not None:
+                    self._writer.offer(record, before, arrays)
+            finally:
+                del self._filling[record]
 
-    def put(self, record: int, stamp: int, arrays: Arrays) -> None:
-        """Keep a record. Take `stamp` before reading its files, so that an edit in between is not missed."""
+    def _verify(self, records: NDArray[np.int64], stamp: Callable[[int], int]) -> None:
+        if not self._writer.unpublished.isdisjoint(records.tolist()):  # A second epoch has begun.
+            self._writer.hurry()
         self._scan()
-        if not self._shard_of[record]:
-            self._writer.offer(record, stamp, arrays)
+        with self._lock:
+            records = records[self._shard_of[records] > 0]
+            numbers, entries = self._shard_of[records], self._entries[records]
+        if not len(records):
+            return
+        bases = np.array([self._shards[number - 1][2] for number in numbers.tolist()])
+        addresses = np.where(entries["start"], entries["start"] + bases[:, None], 0)
+        sound = entries["stamp"] == [stamp(record) for record in records.tolist()]
+        sound &= entries["checksum"] == checksums(addresses, np.ascontiguousarray(entries["size"]))
+        with self._lock:
+            current = (self._shard_of[records] == numbers) & (self._addresses[records, 0] == 0)
+            self._addresses[records[current & sound]] = addresses[current & sound]
+            self._shard_of[records[current & ~sound]] = 0
+        # Stale records would otherwise hold their room for ever. The shard's others stay mapped for this run.
+        for number in set(numbers[~sound].tolist()):
+            with suppress(OSError):
+                self._shards[number - 1][0].unlink()
 
     def _scan(self) -> None:
         """Map the shards that this or another run has published since the last look."""
@@ -138,7 +145,7 @@ class RecordCache:
         except OSError:
             pass
         else:
-            self._shards.append((path, content))
+            self._shards.append((path, content, content.ctypes.data))
             entries = entries[self._addresses[entries["record"], 0] == 0]
             self._entries[entries["record"]] = entries
             self._shard_of[entries["record"]] = len(self._shards)

@@ -7,13 +7,15 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from datamodules.core.cache.shard import EMPTY_BYTES, Arrays, Draft, stored_bytes
+from datamodules.core.cache.shard import EMPTY_BYTES, Arrays, Draft, Item, stored_bytes
 from datamodules.core.cache.space import Space
 
 log = logging.getLogger("datamodules")
 
 _SHARD_BYTES = 256 << 20
 _QUEUE_BYTES = 256 << 20
+_WAKE_BYTES = 8 << 20
+_AT_ONCE = 128  # Keeps one write within the system's limit on blocks.
 _IDLE_SECONDS = 5.0
 _RETRY_SECONDS = 30.0
 
@@ -26,7 +28,7 @@ class Writer:
 
     def __init__(self, space: Space, name: Path) -> None:
         self._space, self._part = space, name.with_suffix(".part")
-        self._queue: deque[tuple[int, int, Arrays]] = deque()
+        self._queue: deque[Item] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._draft: Draft | None = None
@@ -51,7 +53,8 @@ class Writer:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="datamodules-cache", daemon=True)
                 self._thread.start()
-            self._changed.notify()
+            elif self._queued_bytes > _WAKE_BYTES or len(self._queue) >= _AT_ONCE:
+                self._changed.notify()
 
     def hurry(self) -> None:
         """Publish what has been offered as soon as it is written."""
@@ -77,29 +80,35 @@ class Writer:
                     if self._draft is None:
                         self._thread = None
                         return
-                item = self._queue.popleft() if self._queue else None
             try:
-                self._publish() if item is None else self._write(*item)
+                self._write() if self._queue else self._publish()
             except OSError as error:
                 log.warning("The cache in %s takes no more records: %s", self._space.root, error)
                 self._pause(float("inf"))
-            if item is not None:
-                with self._changed:
-                    self._queued_bytes -= stored_bytes(item[2])
 
-    def _write(self, record: int, stamp: int, arrays: Arrays) -> None:
-        size = stored_bytes(arrays)
+    def _write(self) -> None:
+        """Write the next records that fit one shard. Only this thread takes from the queue."""
+        size = stored_bytes(self._queue[0][2])
         if self._draft is not None and self._draft.room < size:
             self._publish()
         if self._draft is None:
             # A small limit is handed out in small parts, so that other ranks and splits get their share.
             most = max(min(_SHARD_BYTES, self._space.limit // 8), size + EMPTY_BYTES)
             if not (capacity := self._space.reserve(self._part, size + EMPTY_BYTES, most)):
-                return self._pause(_RETRY_SECONDS)
+                self._pause(_RETRY_SECONDS)
+                return
             self._draft = Draft(self._part, capacity)
-        self._draft.add(record, stamp, arrays)
-        self._drafted.append(record)
-        return None
+        items: list[Item] = []
+        taken = 0
+        while self._queue and len(items) < _AT_ONCE:
+            if (more := taken + stored_bytes(self._queue[0][2])) > self._draft.room:
+                break
+            items.append(self._queue.popleft())
+            taken = more
+        self._draft.add(items)
+        self._drafted += [record for record, _, _ in items]
+        with self._changed:
+            self._queued_bytes -= taken
 
     def _publish(self) -> None:
         if self._draft is not None:
@@ -116,7 +125,6 @@ class Writer:
                 self._draft.abandon()
         with self._changed:
             self._paused_until = max(self._paused_until, time.monotonic() + seconds)
-            self._queued_bytes -= sum(stored_bytes(arrays) for _, _, arrays in self._queue)
-            self._draft, self._drafted = None, []
+            self._draft, self._drafted, self._queued_bytes = None, [], 0
             self._queue.clear()
             self.unpublished.clear()

@@ -74,7 +74,7 @@ class DaliJob(ImageJob):
         fill = tuple(map(float, self.batcher.rendering.normalization.fill))
         return Blueprint(source.photographs, pixel_type, fill, effects), list(views), inputs
 
-    def staged_views(self) -> list[torch.Tensor]:
+    def staged_views(self) -> list[Any]:
         blueprint, views, inputs = self.feed()
         inputs |= {f"{number}/{name}": values for number, view in enumerate(views) for name, values in view.items()}
         rendered = self.batcher.runner(blueprint, views)(len(self), inputs)

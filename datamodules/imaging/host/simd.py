@@ -11,6 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from datamodules.core.jit import pointer as pointer
+
 Pointer = Any
 PIXELS = 16
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
@@ -48,17 +50,6 @@ def _to_floats(builder: Any, loaded: Any, source: Any) -> Any:
     if not isinstance(source.dtype, types.Integer):
         return loaded
     return (builder.sitofp if source.dtype.signed else builder.uitofp)(loaded, ir.VectorType(_FLOAT, loaded.type.count))
-
-
-@intrinsic
-def pointer(_: Any, address: Any, like: Any) -> Any:
-    """`address` as a pointer to the element type of the array `like`."""
-    result = types.CPointer(like.dtype)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(result))
-
-    return result(types.int64, like), emit
 
 
 @intrinsic
