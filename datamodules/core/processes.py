@@ -1,11 +1,16 @@
 """The stock engine: a `DataLoader`'s worker processes do whole jobs."""
 
+import math
+import os
+import pickle
+import shutil
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.core.job import Batcher
@@ -24,16 +29,23 @@ class Delivery(NamedTuple):
         return self.content
 
 
-class _Jobs(Dataset[Delivery | DataModulesError]):
-    def __init__(self, batcher: Batcher) -> None:
-        self._batcher = batcher
+def _shared_room() -> float:
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf
 
-    def __getitem__(self, step: Step) -> Delivery | DataModulesError:
+
+class _Jobs(Dataset[Delivery | bytes | DataModulesError]):
+    def __init__(self, batcher: Batcher, workers: int) -> None:
+        self._batcher, self._workers = batcher, workers
+
+    def __getitem__(self, step: Step) -> Delivery | bytes | DataModulesError:
         try:
             job = self._batcher.run(step)
+            delivery = Delivery(job.batch(), job.kept, job.skipped)
         except DataModulesError as error:
             return error  # Raised here, it would arrive with a traceback pasted into its message.
-        return Delivery(job.batch(), job.kept, job.skipped)
+        # Tensors travel in shared memory, which is tiny in a container, and running out of it is a bus error.
+        size = sum(leaf.nbytes for leaf in tree_leaves(delivery.content) if isinstance(leaf, torch.Tensor))
+        return delivery if _shared_room() > 2 * size * self._workers else pickle.dumps(delivery)
 
 
 class _Feed:
@@ -55,7 +67,7 @@ class Processes:
     def __init__(self, batcher: Batcher, workers: int, prefetch: int, *, persistent: bool, pin: bool) -> None:
         self._feed = _Feed()
         self._loader = DataLoader(
-            _Jobs(batcher),
+            _Jobs(batcher, workers),
             batch_size=None,
             sampler=self._feed,
             collate_fn=_unchanged,
@@ -71,4 +83,4 @@ class Processes:
         for result in self._loader:
             if isinstance(result, DataModulesError):
                 raise result
-            yield result
+            yield pickle.loads(result) if isinstance(result, bytes) else result

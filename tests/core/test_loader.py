@@ -222,3 +222,15 @@ def test_a_buffer_returns_only_when_its_last_view_has_died():
     assert (other := pool.take((1 << 20,), np.float32)).ctypes.data != address
     del view
     assert pool.take((1 << 20,), np.float32).ctypes.data == address != other.ctypes.data
+
+
+def test_worker_processes_do_without_shared_memory_when_it_is_short(monkeypatch):
+    def shared():
+        loader = NumbersDataModule(use_fast_dataloader=False, num_workers=2).train_dataloader()
+        batches = list(loader)
+        assert list(map(listed, batches)) == epochs(1)[0]
+        return {batch.is_shared() for batch in batches}
+
+    assert shared() == {True}
+    monkeypatch.setattr("datamodules.core.processes._shared_room", lambda: 100)
+    assert shared() == {False}

@@ -176,3 +176,39 @@ def test_state_from_a_later_release_is_refused():
     loader = NumbersDataModule().train_dataloader()
     with pytest.raises(ConfigError, match="version 2"):
         loader.load_state_dict(loader.state_dict() | {"version": 2})
+
+
+# State of version 1, with the batches that followed. Every later release must go on in the same way.
+STORED = [
+    (
+        {},
+        {
+            "version": 1,
+            "epoch": 1,
+            "step": 4,
+            "steps": 6,
+            "seed": 7,
+            "layout": {"global_batch": 2, "data": "794bbe34d536db0b", "sampling": "4c37eff8841ce021"},
+        },
+        [[[0, 774601291], [5, 254969509]], [[11, 175192391], [2, 265172664]]],
+    ),
+    (
+        {"shuffle_buffer": 4},
+        {
+            "version": 1,
+            "epoch": 1,
+            "step": 4,
+            "steps": 6,
+            "seed": 7,
+            "layout": {"global_batch": 2, "data": "794bbe34d536db0b", "sampling": "2831e46ac71e3c24"},
+        },
+        [[[9, 774601291], [6, 254969509]], [[7, 175192391], [0, 265172664]]],
+    ),
+]
+
+
+@pytest.mark.parametrize(("settings", "state", "rest"), STORED)
+def test_state_stored_by_an_earlier_release_resumes(settings, state, rest):
+    loader = NumbersDataModule(shuffle_seed=7, **settings).train_dataloader()
+    loader.load_state_dict(state)
+    assert list(map(listed, loader)) == rest
