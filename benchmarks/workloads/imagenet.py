@@ -26,7 +26,7 @@ def generate(folder: Path) -> None:
         shutil.copytree(first, first.with_name(str(label)))
 
 
-def _torchvision(data: Path, scratch: Path) -> Iterator[Any]:
+def _torchvision(data: Path, scratch: Path, batch_size: int = BATCH, **options: Any) -> Iterator[Any]:
     from torchvision.datasets import ImageFolder
     from torchvision.io import decode_image
     from torchvision.transforms import v2
@@ -37,7 +37,8 @@ def _torchvision(data: Path, scratch: Path) -> Iterator[Any]:
         v2.ToDtype(torch.float32, scale=True),
         v2.Normalize(IMAGENET_MEAN, IMAGENET_STD, inplace=True),
     ]
-    return stock(ImageFolder(data / "train", v2.Compose(steps), loader=lambda path: decode_image(path, "RGB")), BATCH)
+    dataset = ImageFolder(data / "train", v2.Compose(steps), loader=lambda path: decode_image(path, "RGB"))
+    return stock(dataset, batch_size, **options)
 
 
 def _albumentations(data: Path, scratch: Path) -> Iterator[Any]:
