@@ -1,5 +1,6 @@
 """ImageNet, and any other folder of class folders."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import Field, model_validator
@@ -8,6 +9,7 @@ from pydantic_core import ArgsKwargs
 from datamodules.classification.module import ClassificationDataModule
 from datamodules.core.schema import datamodule
 from datamodules.errors import ConfigError
+from datamodules.imaging.demo import write_class_folders
 from datamodules.imaging.folders import FolderDataModule
 
 _SOTA_NAMES = {"root_data_dir": "data_dir", "workers": "num_workers"}
@@ -43,3 +45,6 @@ class ImageFolderDataModule(ClassificationDataModule, FolderDataModule):
         super().__post_init__()
         if self.use_tfrecords:
             raise ConfigError("TFRecords are not read. Give the class folders as data_dir; the cache makes them fast.")
+
+    def write_demo(self, folder: Path) -> None:
+        write_class_folders(folder)

@@ -18,7 +18,6 @@ from datamodules.core.table import read_table
 from datamodules.errors import ConfigError, DataError, MissingDataError
 from datamodules.hints import did_you_mean
 from datamodules.imaging.decode import IMAGE_ENDINGS, Decoder
-from datamodules.imaging.demo import write_class_folders
 from datamodules.imaging.fixed import within
 from datamodules.imaging.labelled import UNLABELLED, LabelledDataModule
 from datamodules.imaging.layout import find_splits, unwrapped
@@ -108,9 +107,6 @@ class FolderDataModule(LabelledDataModule):
             return sorted(classes)
 
         return list(self.remember("classes", find))
-
-    def write_demo(self, folder: Path) -> None:
-        write_class_folders(folder)
 
     def _folders(self, *splits: str) -> list[Path]:
         layouts = self.remember(

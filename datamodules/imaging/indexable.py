@@ -39,7 +39,8 @@ class Indexable(ImageSource):
 
     def __init__(self, samples: Any) -> None:
         columns = isinstance(samples, tuple) and len(samples) == 2 and not isinstance(samples[0], tuple)
-        self._pictures, self._targets = samples if columns else (samples, None)
+        self._pictures = samples[0] if columns else samples
+        self._targets = samples[1] if columns else None
         if columns and len(samples[0]) != len(samples[1]):
             raise DataError(f"There are {len(samples[0])} pictures and {len(samples[1])} targets.")
         if len(self) and np.ndim(self._pair(0)[1]) >= 2:

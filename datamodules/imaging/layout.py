@@ -1,10 +1,13 @@
 """Telling, among a dataset's folders, which are splits and which are classes. What could be either is refused."""
 
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
-from datamodules.core.files import find_files, subfolders
+from datamodules.core.files import subfolders
 from datamodules.errors import DataError
-from datamodules.imaging.decode import IMAGE_ENDINGS
+from datamodules.imaging.decode import IMAGE_ENDINGS, reading
 
 _SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _SPLIT_OF = {spelling: split for split, spellings in _SPELLINGS.items() for spelling in spellings}
@@ -13,11 +16,22 @@ _DEEPEST = 3
 
 
 def _has_loose_pictures(folder: Path) -> bool:
-    return any(entry.name[0] != "." and entry.suffix.lower() in IMAGE_ENDINGS for entry in folder.iterdir())
+    with reading(str(folder)), os.scandir(folder) as entries:
+        return any(entry.name[0] != "." and entry.name.lower().endswith(IMAGE_ENDINGS) for entry in entries)
 
 
-def _with_pictures(folder: Path, names: list[str]) -> str | None:
-    return next((name for name in names if find_files(folder / name, IMAGE_ENDINGS)), None)
+def _with_pictures(folder: Path, names: Iterable[str], depth: int = _DEEPEST) -> Iterator[str]:
+    """Lazily, since a whole listing of ImageNet takes long."""
+    for name in names:
+        inner = folder / name
+        if _has_loose_pictures(inner) or (depth and any(_with_pictures(inner, subfolders(inner), depth - 1))):
+            yield name
+
+
+def _only(folder: Path) -> Path | None:
+    """The folder in `folder` that has all its pictures."""
+    names = list(islice(_with_pictures(folder, subfolders(folder)), 2))
+    return folder / names[0] if len(names) == 1 and not _has_loose_pictures(folder) else None
 
 
 def _splits(folder: Path) -> dict[str, Path]:
@@ -27,7 +41,7 @@ def _splits(folder: Path) -> dict[str, Path]:
     if not named:
         return {}
     splits = {_SPLIT_OF[name.lower()]: folder / name for name in named}
-    if (other := _with_pictures(folder, [name for name in names if name not in named])) is not None:
+    if other := next(_with_pictures(folder, (name for name in names if name not in named)), None):
         nested = [name for name in named if subfolders(folder / name)]
         if len(named) == 1 and not nested and named[0].lower() in ("train", "training", "valid"):
             return {}
@@ -43,15 +57,15 @@ def _splits(folder: Path) -> dict[str, Path]:
 
 
 def unwrapped(folder: Path, *, guess: bool) -> Path:
-    """`folder`, or its only entry where an archive made one. Without `guess`, that must repeat the folder's name."""
+    """`folder`, less the levels that an archive added: one of the same name or, by a `guess`, any above classes."""
+    found = folder
     for _ in range(_DEEPEST):
-        names = subfolders(folder)
-        if len(names) != 1 or _has_loose_pictures(folder):
+        if (inner := _only(folder)) is None:
             break
-        if names[0].lower() != folder.name.lower() and not (guess and len(subfolders(folder / names[0])) > 1):
-            break
-        folder /= names[0]
-    return folder
+        if (folder == found and inner.name.lower() == folder.name.lower()) or (guess and len(subfolders(inner)) > 1):
+            found = inner
+        folder = inner
+    return found
 
 
 def find_splits(root: Path, *, guess: bool) -> dict[str, Path]:
@@ -59,17 +73,16 @@ def find_splits(root: Path, *, guess: bool) -> dict[str, Path]:
     if not root.is_dir():
         raise DataError(f"{root} is a file. Unpack it, and give the folder.")
     folder = root / _KAGGLE_IMAGENET if (root / _KAGGLE_IMAGENET).is_dir() else root
-    for _ in range(_DEEPEST):
+    for _ in range(_DEEPEST + 1):
         if splits := _splits(folder):
             return {split: unwrapped(path, guess=guess and split == "train") for split, path in splits.items()}
-        names = subfolders(folder)
-        deeper = [name for name in names if any(inner.lower() in _SPLIT_OF for inner in subfolders(folder / name))]
-        if len(deeper) > 1 or (deeper and _with_pictures(folder, [name for name in names if name != deeper[0]])):
+        if (inner := _only(folder)) is None:
+            break
+        folder = inner
+    for name in subfolders(folder):
+        if any(inner.lower() in _SPLIT_OF for inner in subfolders(folder / name)):
             raise DataError(
-                f"{folder / deeper[0]} has a folder named as a split, and other folders beside it have pictures too. "
+                f"{folder / name} has a folder named as a split, and there are pictures beside it too. "
                 "Set data_dir to the one dataset to use, laid out as <split>/<class>/."
             )
-        if len(deeper or names) != 1 or (not deeper and _has_loose_pictures(folder)):
-            break
-        folder /= (deeper or names)[0]
     return {"all": unwrapped(root, guess=guess)}

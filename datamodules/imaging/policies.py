@@ -80,7 +80,7 @@ class Policy:
         threshold = np.where(change == Change.SOLARIZE, np.ceil(255 * (1 - np.abs(signed)) - 1e-6), 256)
         plan.effects += [
             Contrast(change == Change.CONTRAST, 1 + more),
-            Sharpen(change == Change.SHARPNESS, *box, more * 9 / 13),
+            Sharpen(change == Change.SHARPNESS, *box, more * np.float32(9 / 13)),
             Levels((change == Change.POSTERIZE) | (change == Change.SOLARIZE), bits, threshold.astype(np.int32)),
             AutoContrast(change == Change.AUTO_CONTRAST),
             Equalize(change == Change.EQUALIZE),

@@ -92,7 +92,9 @@ class TransformJob(Job):
                     "transforms, or a function that takes and returns both."
                 )
         labels = None if source.labels is None else upload(source.labels[indices])[0]
-        return rendering.collate(Rendered(list(map(self._finished, views)), mask, labels, *upload(indices), self.step))
+        return rendering.collate(
+            Rendered(list(map(self._finished, views)), mask, labels, upload(indices)[0], self.step)
+        )
 
 
 class TransformBatcher(ImageBatcher):

@@ -47,18 +47,20 @@ class SimCLR(LightningModule):
         self.projector = nn.Sequential(
             nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, projection)
         )
-        self.probe = nn.Linear(width, num_classes) if num_classes else None
+        self.probe = None
+        if num_classes:
+            self.probe = nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.Linear(width, num_classes))
         self.loss, self.accuracy = MeanMetric(), MeanMetric()
 
     def forward(self, image: Tensor) -> Tensor:
         return self.backbone(image.to(self.dtype))
 
     def _embed(self, views: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """The first view's features, and all views' projections as (B, views, D). Equal sizes share one pass."""
+        """Features, view after view, and projections as (B, views, D). Views of one size share a pass."""
         sizes = dict.fromkeys(view.shape for view in views)
         features = torch.cat([self(torch.cat([view for view in views if view.shape == size])) for size in sizes])
         projected = normalize(self.projector(features).float(), dim=1)
-        return features[: len(views[0])], projected.unflatten(0, (len(views), -1)).transpose(0, 1)
+        return features, projected.unflatten(0, (len(views), -1)).transpose(0, 1)
 
     def _gathered(self, own: Tensor) -> tuple[Tensor, Tensor]:
         """Every rank's projections, with their gradients. Ranks' last batches may differ in size."""
@@ -77,7 +79,8 @@ class SimCLR(LightningModule):
         if self.probe is None:
             return loss
         # Detached, so that no label shapes the features.
-        return loss + cross_entropy(self.probe(features.detach()), target, ignore_index=-1, reduction="none").mean()
+        logits = self.probe(features.detach())
+        return loss + cross_entropy(logits, target.repeat(len(views)), ignore_index=-1, reduction="none").mean()
 
     def _evaluate(self, batch: Any, split: str) -> None:
         """Evaluation has one view, so its loss contrasts that with a mirrored close-up, within this rank's batch."""
@@ -88,7 +91,8 @@ class SimCLR(LightningModule):
         self.loss.update(nt_xent(own[None], torch.ones_like(target, dtype=torch.bool)[None], 0, self.temperature))
         self.log(f"{split}/loss", self.loss, prog_bar=True, batch_size=len(own))
         if self.probe is not None:
-            self.accuracy.update((self.probe(features).argmax(dim=1) == target).float(), (target >= 0).float())
+            hits = self.probe(features[: len(image)]).argmax(dim=1) == target
+            self.accuracy.update(hits.float(), (target >= 0).float())
             self.log(f"{split}/accuracy", self.accuracy, prog_bar=True, batch_size=len(own))
 
     def validation_step(self, batch: Any) -> None:

@@ -27,6 +27,7 @@ from datamodules.imaging.job import Rendered, Rendering
 from datamodules.imaging.recipe import Normalization, Recipe
 from datamodules.imaging.source import ImageSource
 from datamodules.ssl.batch import EmbeddingWriter, IndexedViews, Views
+from datamodules.ssl.demo import write_textures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +38,7 @@ _Part = Annotated[float, Field(gt=0, le=1)]
 @datamodule
 class _View(Augmentation):
     size: Count | _Part = 1.0
-    """In pixels, or as a share of `input_height`."""
+    """In pixels or, up to 1, as a share of `input_height`."""
     count: Count = 1
 
 
@@ -81,7 +82,6 @@ class SimCLRDataModule(Augmentation, FolderDataModule):
         self._training: list[Recipe] = []
         for number, changes in enumerate(self.views or [{"count": self.copies}]):
             view = varied(_View, self, changes, f"views[{number}]")
-            # 1 is the whole of `input_height` however it is spelt: a view of one pixel is of no use.
             side = round(view.size) if view.size > 1 else max(round(view.size * self.input_height), 1)
             self._training += [view.training_recipe((side, side), self.channel_means)] * view.count
         if self.copies != len(self._training):
@@ -89,6 +89,9 @@ class SimCLRDataModule(Augmentation, FolderDataModule):
 
     def infer_copies(self) -> int:
         return sum(varied(_View, self, changes, "views").count for changes in self.views or [{"count": 2}])
+
+    def write_demo(self, folder: Path) -> None:
+        write_textures(folder)
 
     @property
     def reference_model(self) -> str:

@@ -123,8 +123,8 @@ class RandAugment(_Policy):
     def native(self) -> Recipe | None:
         if (settings := self._settings()) is None:
             return None
-        strength = {"magnitude": self.magnitude, "noise": self.magnitude_std, "ceiling": self._ceiling}
-        return (policies.RandAugment(count=self.num_ops, **strength, **settings),)
+        settings |= {"magnitude": self.magnitude, "noise": self.magnitude_std, "ceiling": self._ceiling}
+        return (policies.RandAugment(count=self.num_ops, **settings),)
 
     def torchvision(self) -> Callable[..., Any]:
         return self._augment

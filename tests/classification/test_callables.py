@@ -1,0 +1,176 @@
+"""Users' own transforms and datasets."""
+
+import os
+import random
+
+import albumentations as A
+import numpy as np
+import pytest
+import torch
+from albumentations.pytorch import ToTensorV2
+from PIL import Image
+from torchvision import transforms as v1
+from torchvision.datasets import FakeData, ImageFolder
+from torchvision.transforms import v2
+
+import datamodules
+from datamodules.classification import IndexableDataModule
+from datamodules.errors import ConfigError, DataError
+from datamodules.imaging.folders import Photographs
+from tests.support import first_batches, same, smooth_picture, write_photographs
+
+STATISTICS = (0.1, 0.2, 0.3), (0.5, 0.6, 0.7)
+TRANSFORMS = {
+    "v1": v1.Compose([v1.RandomResizedCrop(16), v1.ToTensor(), v1.Normalize(*STATISTICS)]),
+    "v2": v2.Compose([v2.RandomResizedCrop(16), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*STATISTICS)]),
+    "albumentations": A.Compose([A.RandomResizedCrop((16, 16)), A.Normalize(*STATISTICS), ToTensorV2()]),
+}
+
+
+@pytest.fixture
+def create(tmp_path):
+    settings = {"data_dir": write_photographs(tmp_path / "data"), "cache_dir": tmp_path / "cache", "num_workers": 0}
+    return lambda name="imagenet", **fields: datamodules.create(name, **settings | {"batch_size": 4} | fields)
+
+
+def noise(picture):
+    return torch.tensor([random.random(), np.random.rand(), torch.rand(()), os.getpid() % 4096 / 4096]).view(1, 2, 2)
+
+
+@pytest.mark.parametrize("library", TRANSFORMS)
+def test_batches_do_not_depend_on_workers_and_evaluation_shares_the_normalisation(create, library):
+    inline, forked = (create(transform=TRANSFORMS[library], num_workers=count).train_dataloader() for count in (0, 2))
+    first = list(inline)
+    assert first[0].image.shape == (4, 3, 16, 16)
+    assert same(first, list(forked))
+    assert not same(first, list(inline))
+    expected = create(mean=STATISTICS[0], std=STATISTICS[1], image_size=16).val_dataset[0]
+    assert same(create(transform=TRANSFORMS[library], image_size=16).val_dataset[0], expected)
+
+
+def test_each_sample_is_seeded_and_the_callers_generators_are_left_alone(create):
+    def draws(workers):
+        return torch.cat(
+            [batch.image for batch in create(transform=noise, num_workers=workers).train_dataloader()]
+        ).flatten(1)
+
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before, inline, forked = states(), draws(0), draws(1)
+    assert states() == before
+    assert len(inline[:, :3].unique()) == 36
+    assert torch.equal(inline[:, :3], forked[:, :3])
+    assert (inline[:, 3] != forked[:, 3]).all()
+
+
+def test_8_bit_results_are_normalised_and_come_through_a_cache_that_they_cannot_change(create, monkeypatch):
+    def invert(picture):
+        return np.invert(np.array(picture.resize((8, 8), Image.Resampling.NEAREST)))
+
+    module = create(val_transform=invert, mean=0, std=1 / 255, mixed_precision=True)
+    cold = list(loader := module.val_dataloader())
+    loader.close()
+    assert cold[0].image.dtype == torch.float16
+    assert np.array_equal(cold[0].image[1].permute(1, 2, 0), invert(smooth_picture(1, 45, 58)))
+    monkeypatch.setattr(Photographs, "read", None)
+    assert same(list(loader), cold)
+
+
+def test_a_scale_that_evaluation_cannot_copy_is_refused(create):
+    def crop(picture):
+        return v1.ToTensor()(picture)[:, :8, :8]
+
+    assert same(create(transform=crop).val_dataset[0], create(mean=0, std=1).val_dataset[0])
+    with pytest.raises(ConfigError, match="Set val_transform too"):
+        create(transform=lambda picture: crop(picture) - 5).val_dataset[0]
+
+
+def test_results_of_several_sizes_are_named(create):
+    with pytest.raises(ConfigError, match=r"for [ab]/0\d\d\.\w+ and .* a resize or a crop"):
+        first_batches(create(transform=v2.RandomHorizontalFlip()).train_dataloader())
+
+
+@pytest.mark.parametrize("name", ["imagenet", "simclr", "cityscapes"])
+@pytest.mark.parametrize("field", ["transform", "val_transform", "target_transform"])
+def test_dali_refuses_a_callable_by_name(name, field):
+    with pytest.raises(ValueError, match=f"{field} is Python code"):
+        datamodules.create(name, data_dir="demo", backend="dali", **{field: noise})
+
+
+def test_target_transform_maps_labels_before_they_are_one_hot(create):
+    module = create(target_transform={0: 2, 1: 0}.get, num_classes=3, one_hot=True, batch_size=12, image_size=8)
+    assert next(iter(module.val_dataloader())).target.tolist() == [[0, 0, 1]] * 6 + [[1, 0, 0]] * 6
+
+
+def test_each_view_is_a_call_unless_the_transform_makes_them_all(create):
+    views, _ = create("simclr", transform=TRANSFORMS["v2"], copies=3).train_dataset[0]
+    assert len(torch.stack(views).unique(dim=0)) == 3
+    views, _ = create("simclr", transform=lambda picture: [picture.resize((n, n)) for n in (8, 4, 4)]).train_dataset[0]
+    assert [view.shape[1] for view in views] == [8, 4, 4]
+
+
+def mirror(picture, mask):
+    return v2.functional.horizontal_flip(picture), mask.flip(-1)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v1.Compose(
+            [v1.RandomCrop(24), v1.RandomApply([v1.RandomVerticalFlip(1)]), v1.Lambda(lambda p: p), v1.PILToTensor()]
+        ),
+        v2.Compose([v2.RandomCrop(24), v2.RandomHorizontalFlip()]),
+        A.Compose([A.RandomCrop(24, 24), A.RandomRotate90()]),
+        mirror,
+    ],
+)
+def test_a_picture_and_its_mask_move_together(tmp_path, transform):
+    for number in range(4):
+        mask = np.random.default_rng(number).integers(0, 3, (40, 48), np.uint8)
+        for path, values in (("leftImg8bit", np.dstack([mask] * 3)), ("gtFine_labelIds", np.uint8([7, 8, 11])[mask])):
+            (folder := tmp_path / path.partition("_")[0] / "train" / "a").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(values).save(folder / f"{number}_{path}.png")
+    fields = {"crop_shape": (32, 32), "scale_range": None, "batch_size": 4, "num_workers": 0, "with_index": True}
+    module = datamodules.create(
+        "cityscapes", data_dir=tmp_path, transform=transform, target_transform=lambda m: m + 1, **fields
+    )
+    image, target, _ = next(iter(module.train_dataloader()))
+    assert target.dtype == torch.int64
+    assert target.shape == ((4, 32, 32) if transform is mirror else (4, 24, 24))
+    assert torch.equal(((image[:, 0] + 1) * 127.5).round().long() + 1, target)
+
+
+def test_every_form_of_indexable_gives_the_same_batch(backend):
+    grey, labels = np.random.default_rng(0).integers(0, 256, (6, 9, 7), np.uint8), [0, 1, 2] * 2
+    planar = torch.from_numpy(grey)[:, None].expand(-1, 3, -1, -1)
+    forms = [
+        (grey, np.array(labels)),
+        (np.stack([grey] * 3, axis=3), labels),
+        (planar.numpy(), labels),
+        torch.utils.data.TensorDataset(planar / 255, torch.tensor(labels)),
+        list(zip(map(Image.fromarray, grey), labels, strict=True)),
+    ]
+    modules = [IndexableDataModule(train=form, batch_size=3, image_size=8, backend=backend) for form in forms]
+    first, *others = (list(module.train_dataloader()) for module in modules)
+    assert all(same(first, other) for other in others)
+    assert (modules[0].num_classes, modules[0].source("val").labels.tolist().count(2)) == (3, 1)
+
+
+def test_a_torchvision_dataset_gives_what_its_folder_does(create):
+    folder = create(image_size=16)
+    module = IndexableDataModule(
+        train=ImageFolder(folder.data_dir / "train"), val_fraction=0, image_size=16, batch_size=4
+    )
+    assert module.class_names == ["a", "b"]
+    for ours, theirs in zip(module.train_dataloader(), folder.train_dataloader(), strict=True):
+        assert torch.equal(ours.target, theirs.target)
+        assert torch.allclose(ours.image, theirs.image, atol=0.1)
+
+
+def test_normalised_pictures_and_odd_targets_are_refused():
+    normalised = FakeData(2, (3, 8, 8), transform=TRANSFORMS["v1"])
+    with pytest.raises(DataError, match=r"sample 0.*unnormalised"):
+        IndexableDataModule(train=normalised, val=normalised).val_dataset[0]
+    with pytest.raises(ValueError, match="sample 1 has the target 'cat'"):
+        IndexableDataModule(train=(np.zeros((2, 4, 4)), [0, "cat"]))

@@ -1,0 +1,133 @@
+"""Whatever the layout, a picture gets its own class or an error."""
+
+import pytest
+from PIL import Image
+
+from datamodules.classification import ImageFolderDataModule
+from datamodules.errors import DataModulesError
+
+
+def build(root, entries, **fields):
+    for entry in entries.split():
+        (root / entry).parent.mkdir(parents=True, exist_ok=True)
+        if entry.endswith("/"):
+            (root / entry).mkdir(exist_ok=True)
+        else:
+            Image.new("RGB", (4, 4)).save(root / entry, "PNG")
+    return ImageFolderDataModule(**{"data_dir": root, "image_size": 4} | fields)
+
+
+def labels(module, split):
+    source = module.source(split)
+    return {source.name(index).rpartition("/")[2][0]: label for index, label in enumerate(source.labels.tolist())}
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("train", "val"),
+        ("Train", "VALID"),
+        ("training", "validation"),
+        ("pets/train", "pets/val"),
+        ("archive/pets/train", "archive/pets/val"),
+        ("train/train", "val/val"),
+        ("train/pets", "val/pets"),
+        ("ILSVRC/Data/CLS-LOC/train", "ILSVRC/Data/CLS-LOC/val"),
+    ],
+)
+def test_one_class_map_serves_every_split(tmp_path, train, val):
+    clutter = f"{train}/.ipynb_checkpoints/x.png __MACOSX/x.png docs/ {val}/stray/"
+    module = build(tmp_path, f"{train}/ant/a.png {train}/bee/ {train}/cat/2020/c.JPG {val}/CAT/v.png {clutter}")
+    assert module.class_names == ["ant", "bee", "cat"]
+    assert (labels(module, "train"), labels(module, "val")) == ({"a": 0, "c": 2}, {"v": 2})
+
+
+@pytest.mark.parametrize("inside", ["", "pets/", "pets/pets/"])
+def test_one_folder_is_held_out_by_class_and_predicted_whole(tmp_path, inside):
+    files = " ".join(f"{inside}{name}/{n}.png" for name, count in (("a", 30), ("b", 10)) for n in range(count))
+    module = build(tmp_path, files)
+    names = {split: set(map(module.source(split).name, range(len(module.source(split))))) for split in ("train", "val")}
+    assert module.source("val").labels.tolist() == [0, 0, 0, 1]
+    assert len(names["train"] | names["val"]) == len(module.predict_dataset) == 40
+
+
+@pytest.mark.parametrize("classes", [["bus", "train"], ["invalid", "valid"], ["A", "a"]])
+def test_a_class_may_be_named_as_a_split_or_differ_in_case_alone(tmp_path, classes):
+    module = build(tmp_path, f"{classes[0]}/x.png {classes[1]}/y.png")
+    if len(list(tmp_path.iterdir())) < 2:
+        pytest.skip("this file system ignores letter case")
+    assert (module.class_names, labels(module, "train")) == (classes, {"x": 0, "y": 1})
+
+
+def test_several_folders_share_their_classes(tmp_path):
+    module = build(
+        tmp_path,
+        "1/cat/a.png 1/dog/b.png 2/Dog/b.png 2/emu/e.png",
+        data_dir=[tmp_path / "1", tmp_path / "2"],
+        val_fraction=0,
+    )
+    assert module.source("train").labels.tolist() == [0, 1, 1, 2]
+    assert [module.train_dataset.name(index) for index in (1, 2)] == ["0:dog/b.png", "1:Dog/b.png"]
+
+
+def test_val_data_dir_may_hold_a_val_folder_but_not_lie_among_the_classes(tmp_path):
+    module = build(tmp_path, "1/a/a.png 1/b/b.png 2/val/b/v.png", data_dir=tmp_path / "1", val_data_dir=tmp_path / "2")
+    assert labels(module, "val") == {"v": 1}
+    module.val_data_dir = tmp_path / "1" / "b"
+    with pytest.raises(DataModulesError, match="which is trained on"):
+        module.setup()
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ("train/cat/a.png val/cats/b.png", "not one of the training classes. Did you mean 'cat'"),
+        ("train/cat/a.png train/b.png", "b.png is in no class folder"),
+        ("train/cat/a.png val/b.png", "LOC_val_solution.csv"),
+        ("train/cat/a.png val/cat/b.png valid/cat/c.png", "the same split"),
+        ("cat/a.png dog/b.png test/c.png", "'test', named as a split"),
+        ("cat/train/a.png dog/train/b.png", "<split>/<class>"),
+        ("train/AB/a.png train/Ab/b.png val/ab/c.png", "not one of the training classes"),
+        ("val/cat/a.png val/dog/b.png", "no 'train' folder"),
+    ],
+)
+def test_what_could_mislabel_is_refused(tmp_path, entries, message):
+    with pytest.raises(DataModulesError, match=message):
+        build(tmp_path, entries).setup("fit")
+
+
+KAGGLE = "train/n01/a.png train/n02/b.png val/x_1.JPEG val/y_2.JPEG test/t.JPEG"
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "ImageId,PredictionString\ny_2,n01 1 2 3 4 n01 5 6 7 8 \nx_1,n02 1 2 3 4 \n",
+        "\ufeffLabels\r\n\r\npredictionstring;imageid\r\nN01 1 2 3 4;Y_2.JPEG\r\n;\r\nn02;x_1\r\nn02;gone\r\n",
+    ],
+)
+def test_a_flat_val_takes_kaggles_labels_and_a_flat_test_serves_predict(tmp_path, table):
+    module = build(tmp_path, KAGGLE, one_hot=True, with_index=True)
+    (tmp_path / "LOC_val_solution.csv").write_bytes(table.encode())
+    assert labels(module, "val") == {"x": 1, "y": 0}
+    (batch,) = module.predict_dataloader()
+    assert (batch.target.tolist(), module.predict_dataset.name(batch.index[0])) == ([[0, 0]], "t.JPEG")
+    assert module.label_counts(batch).tolist() == [0, 0]
+    with pytest.raises(DataModulesError, match="stage=predict"):
+        module.setup("test")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [("x_1,n01", "y_2.JPEG .* gives it no class"), ("x_1,n09", "line 2: 'n09'"), ("x_1,n01\nx_1,n02", "two different")],
+)
+def test_a_faulty_solution_file_is_named(tmp_path, rows, message):
+    (tmp_path / "LOC_val_solution.csv").write_text(f"ImageId,PredictionString\n{rows}")
+    with pytest.raises(DataModulesError, match=message):
+        build(tmp_path, KAGGLE).setup("validate")
+
+
+def test_a_class_name_is_drawn_as_text(tmp_path):
+    figure = build(tmp_path, r"$\bad$/a.png b/b.png", shuffle=False).show()
+    assert [panel.get_title() for panel in figure.axes] == [r"$\bad$", "b"]
+    assert figure._repr_png_().startswith(b"\x89PNG")
