@@ -1,6 +1,7 @@
 """`list` and `describe`: what the schemas and docstrings say of each dataset."""
 
 import inspect
+import re
 import shutil
 import sys
 import textwrap
@@ -16,7 +17,7 @@ from datamodules.cli.terminal import say, table
 from datamodules.core.fields import CommonFields
 from datamodules.core.module import DataModule
 from datamodules.errors import ConfigError, DataModulesError
-from datamodules.registry import PROCESSORS, names, preset, resolve_target
+from datamodules.registry import CONF, PROCESSORS, names, preset, resolve_target
 
 _SHOWN = 2
 
@@ -27,7 +28,19 @@ def _width() -> int:
 
 def _about(cls: type) -> str:
     """The docstring of the file that defines a dataset, which says what it is and where to get it."""
-    return inspect.getdoc(sys.modules[cls.__module__]) or inspect.getdoc(cls) or ""
+    return inspect.getdoc(sys.modules[cls.__module__]) or ""
+
+
+def _preset_notes(name: str) -> str:
+    """The comments in a preset's file."""
+    path = CONF / "data" / f"{name}.yaml"
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    return "\n".join(line.lstrip("# ") for line in lines if line.startswith("#"))
+
+
+def _headline(name: str, cls: type) -> str:
+    """The first sentence about a dataset."""
+    return re.split(r"(?<!et al)\.\s|:?\n\n", _preset_notes(name) or _about(cls))[0].rstrip(".")
 
 
 def list_datasets(arguments: Arguments) -> None:
@@ -40,7 +53,7 @@ def list_datasets(arguments: Arguments) -> None:
             rows.append((name, "", str(error)))
         else:
             family = cls.__module__.removeprefix("datamodules.").partition(".")[0]
-            rows.append((name, family, _about(cls).partition("\n\n")[0]))
+            rows.append((name, family, _headline(name, cls)))
     room = _width() - sum(max(len(row[column]) for row in rows) + 2 for column in (0, 1))
     say(table([(name, family, textwrap.shorten(text, room, placeholder=" ...")) for name, family, text in rows], "<<<"))
     say("\n`datamodules describe NAME` gives a dataset's layout and fields.")
@@ -76,7 +89,7 @@ def describe(arguments: Arguments) -> None:
     settings = preset(name := str(chosen[-1]))
     cls: Any = resolve_target(target := settings.pop(TARGET))
     say(f"{name}: {target}")
-    for text in dict.fromkeys([_about(cls), inspect.getdoc(cls)]):
+    for text in filter(None, dict.fromkeys([_preset_notes(name), _about(cls), inspect.getdoc(cls)])):
         say(f"\n{text}")
     if replaced := [processor for processor, other in PROCESSORS.items() if other == PROCESSORS.get(name, name)]:
         say(f"\nReplaces ModelZoo's {', '.join(replaced)}.")
@@ -86,5 +99,7 @@ def describe(arguments: Arguments) -> None:
         if lines := [line for root in cls(**settings | {"data_dir": "demo"}).roots for line in _tree(root)]:
             say("\nLayout, as in the data that data_dir=demo generates:\n" + "\n".join(lines))
     rows, common = rows_of(cls, settings), CommonFields.__dataclass_fields__
-    _say_fields("Fields, each set as data.FIELD=VALUE:", [row for row in rows if row.name not in common])
+    declared = dict.fromkeys(name for base in cls.__mro__ for name in inspect.get_annotations(base))
+    own = [row for name in declared for row in rows if row.name == name and name not in common]
+    _say_fields("Fields, each set as data.FIELD=VALUE:", own)
     _say_fields("Fields that every dataset has:", [row for row in rows if row.name in common])

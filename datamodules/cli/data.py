@@ -38,11 +38,11 @@ def choose_demo(config: Config) -> bool:
 
 
 def _portable(place: Any) -> Any:
-    """Paths that mean the same in another working folder."""
+    """Paths that mean the same in another working folder. `data_files` may be relative to the dataset instead."""
     if isinstance(place, list):
         return [_portable(each) for each in place]
     if isinstance(place, dict):
-        return place | {key: _portable(place[key]) for key in _places(place)}
+        return place | {key: _portable(place[key]) for key in _places(place) if key != "data_files"}
     exists = isinstance(place, str) and place not in ("", DEMO) and Path(place).expanduser().exists()
     return primitive(Path(place)) if exists else place
 

@@ -38,18 +38,22 @@ def written(value: Any) -> str:
 def _limits(metadata: Sequence[Any]) -> str:
     rules = [rule for entry in metadata for rule in getattr(entry, "metadata", [entry])]
     found = {name: getattr(rule, name) for rule in rules for name in _BOUNDS if getattr(rule, name, None) is not None}
+    if "ge" in found and "gt" in found:
+        del found["gt" if found["ge"] > found["gt"] else "ge"]
     if found.keys() == {"ge", "le"}:
         return f" {found['ge']} to {found['le']}"
-    return "".join(f" {_BOUNDS[name]} {bound}" for name, bound in found.items())
+    return " and".join(f" {_BOUNDS[name]} {found[name]}" for name in _BOUNDS if name in found)
 
 
-def _kinds(annotation: Any, *, brief: bool = False) -> list[str]:
+def _kinds(annotation: Any, metadata: Sequence[Any] = (), *, brief: bool = False) -> list[str]:
     """The forms that a value may take. `brief` leaves out ranges."""
     origin, parts = get_origin(annotation) or annotation, get_args(annotation)
     if origin is Annotated:
-        return [kind + ("" if brief else _limits(parts[1:])) for kind in _kinds(parts[0], brief=brief)]
+        return _kinds(parts[0], [*parts[1:], *metadata], brief=brief)
+    if origin in (int, float) and not brief:
+        return [origin.__name__ + _limits(metadata)]
     if origin in (Union, UnionType):
-        kinds = list(dict.fromkeys(kind for part in parts for kind in _kinds(part, brief=brief)))
+        kinds = list(dict.fromkeys(kind for part in parts for kind in _kinds(part, metadata, brief=brief)))
         return [kind for kind in kinds if kind != "str" or "path" not in kinds]
     if origin is Literal:
         return list(map(written, parts))
@@ -68,6 +72,6 @@ def rows_of(cls: Any, preset: dict[str, Any] | None = None) -> list[Row]:
     for name, field in cls.__pydantic_fields__.items():
         default = (preset or {}).get(name, field.get_default(call_default_factory=True))
         shown = "required" if field.is_required() and name not in (preset or {}) else written(default)
-        kind = ", ".join(_kinds(field.annotation)) + _limits(field.metadata)
+        kind = ", ".join(_kinds(field.annotation, field.metadata))
         rows.append(Row(name, kind, shown, field.description or ""))
     return sorted(rows, key=lambda row: row.name != "data_dir")

@@ -69,7 +69,7 @@ def _section(cls: type, presets: dict[str, dict[str, Any]]) -> Iterator[str]:
         )
     if defaults:
         notes.append(f"Other defaults: {_settings((row.name, row.default) for row in defaults)}.")
-    yield from (*notes, "") if notes else ()
+    yield from (*(f"- {note}" for note in notes), "") if notes else ()
     yield from _table(own) if own else ()
 
 
@@ -79,7 +79,8 @@ def markdown() -> str:
         settings = preset(name)
         if (target := settings.pop(TARGET)).startswith("datamodules."):
             classes.setdefault(resolve_target(target), {})[name] = settings
-    lines = [_OPENING, "## Common fields", "", *_table(rows_of(CommonFields))]
+    links = sorted(f"[{name}](#{cls.__name__.lower()})" for cls, presets in classes.items() for name in presets)
+    lines = [_OPENING, f"Datasets: {', '.join(links)}.", "", "## Common fields", "", *_table(rows_of(CommonFields))]
     ordered = sorted(classes, key=lambda cls: cls.__module__)
     for cls in dict.fromkeys(each for leaf in ordered for each in (*_bases(leaf), leaf)):
         lines += _section(cls, classes.get(cls, {}))

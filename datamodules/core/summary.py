@@ -1,7 +1,5 @@
 """A module as a notebook displays it."""
 
-import itertools
-import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -20,32 +18,34 @@ from datamodules.core.source import Split
 from datamodules.errors import DataModulesError
 
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
-_QUICK_SECONDS, _QUICK_ENTRIES = 0.3, 30_000
+_QUICK_SECONDS, _QUICK_BYTES = 0.5, 256 << 20
 _MOST_CLASSES = 40
 
 
-def _lists_quickly(roots: list[Path]) -> bool:
-    """Whether the folders are small and near. It gives up as soon as it knows."""
-    deadline, count, folders = (
-        time.monotonic() + _QUICK_SECONDS,
-        itertools.count(),
-        [root for root in roots if root.is_dir()],
-    )
-    while folders:
-        with os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                if next(count) > _QUICK_ENTRIES or time.monotonic() > deadline:
-                    return False
-                if entry.is_dir():
-                    folders.append(Path(entry))
-    return True
+def _is_small(roots: list[Path]) -> bool:
+    """Whether there are files, few and near enough to be read at a glance. It gives up as soon as it knows."""
+    deadline, size = time.monotonic() + _QUICK_SECONDS, 0
+    waiting: list[Iterator[Path]] = [iter(roots)]
+    while waiting and size <= _QUICK_BYTES and time.monotonic() < deadline:
+        if (path := next(waiting[-1], None)) is None:
+            waiting.pop()
+        elif path.is_dir():
+            waiting.append(path.iterdir())
+        elif path.exists():
+            size += path.stat().st_size
+    return bool(roots) and not waiting
 
 
 def _may_look(module: DataModule) -> bool:
-    """Whether finding the splits is light work. A dataset that extends `prepare_data` downloads or converts there."""
+    """Whether finding the splits is light work.
+
+    Text, which has no classes, is tokenised for it, and a dataset that
+    extends `prepare_data` downloads or converts there.
+    """
     if module.data_dir == DEMO:
         return True
-    return type(module).prepare_data is DataModule.prepare_data and _lists_quickly([*module.roots, *module.val_roots])
+    only_lists = hasattr(type(module), "class_names") and type(module).prepare_data is DataModule.prepare_data
+    return only_lists and _is_small([*module.roots, *module.val_roots])
 
 
 def _shapes(part: Any, name: str, batch_size: int) -> Iterator[str]:

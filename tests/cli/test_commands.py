@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 import datamodules
+from datamodules.core.schema import datamodule
 from datamodules.registry import names
-from tests.support import smooth_picture
+from tests.support import NumbersDataModule, smooth_picture
 
 
 @pytest.fixture
@@ -85,7 +86,19 @@ def test_check_finds_a_missing_mask_and_a_label_out_of_range(cli, tmp_path):
     assert lost.name in text
 
 
-@pytest.mark.parametrize("name", ["inria", "skm_tea", "smallnorb", "simclr"])
+@datamodule
+class Parity(NumbersDataModule):
+    def label_counts(self, batch):
+        return (batch[:, 0] % 2).bincount(minlength=2)
+
+
+def test_check_reads_any_other_family_through_its_batcher(cli):
+    text = cli("check", f"data._target_={__name__}.Parity", "data.unreadable=[3,9]", "data.val_size=0", status=1)
+    assert all(part in text for part in ("Faults: 2", "sample 3 is damaged", "sample 9 is damaged"))
+    assert re.search(r"1 +4 +40.00%", text)
+
+
+@pytest.mark.parametrize("name", ["inria", "skm_tea", "smallnorb", "simclr", "gpt_hdf5"])
 def test_check_passes_sound_data(cli, name):
     assert cli("check", name, "data.data_dir=demo").endswith("No faults found.\n")
 

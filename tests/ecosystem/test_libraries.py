@@ -31,7 +31,9 @@ def test_lightning_cli_trains_and_reads_its_own_config_back():
     cli = LightningCLI(UNet, CityscapesDataModule, args=["fit", *data, *model, *QUIET])
     assert cli.trainer.global_step == 2
     assert next(iter(cli.datamodule.train_dataloader())).image.shape == (2, 3, 16, 24)
-    again = LightningCLI(UNet, CityscapesDataModule, args=["validate", "--config=config.yaml"])
+    again = LightningCLI(
+        UNet, CityscapesDataModule, args=["validate", "--config=config.yaml"], save_config_callback=None
+    )
     assert again.datamodule.settings() == cli.datamodule.settings()
 
 

@@ -51,6 +51,8 @@ def test_the_display_shows_a_fault_and_does_not_raise():
 
 @datamodule
 class Converting(NumbersDataModule):
+    class_names = ("odd", "even")
+
     def prepare_data(self):
         Path("converted").touch()
 
@@ -61,5 +63,5 @@ def test_the_display_leaves_heavy_work_to_setup(tmp_path, monkeypatch):
     module.setup("fit")
     assert ">123<" in module._repr_html_()
     assert not Path("converted").exists()
-    monkeypatch.setattr("datamodules.core.summary._QUICK_ENTRIES", 10)
+    monkeypatch.setattr("datamodules.core.summary._QUICK_BYTES", 1000)
     assert "setup()" in datamodules.create("imagenet", data_dir=write_photographs(tmp_path))._repr_html_()
