@@ -1,0 +1,8 @@
+"""Language modelling: batches of `input_ids` and already shifted `labels`."""
+
+from datamodules.language.dummy import DummyDataModule
+from datamodules.language.gpt_hdf5 import GptHdf5DataModule
+from datamodules.language.gpt_text import GptTextDataModule
+from datamodules.language.huggingface import HuggingFaceDataModule
+
+__all__ = ["DummyDataModule", "GptHdf5DataModule", "GptTextDataModule", "HuggingFaceDataModule"]

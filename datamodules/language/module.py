@@ -1,0 +1,126 @@
+"""The base of the language family."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import torch
+from lightning.pytorch import Callback
+from pydantic import Field
+
+from datamodules.core.fields import Backend
+from datamodules.core.module import DataModule
+from datamodules.core.order import Order
+from datamodules.core.placement import Placement
+from datamodules.core.schema import Count, Paths, datamodule
+from datamodules.core.source import Source, Split
+from datamodules.core.transfer import Transfer
+from datamodules.errors import ConfigError
+from datamodules.language.export import export_splits
+from datamodules.language.job import Format, TokenBatcher
+from datamodules.language.predictions import PredictionWriter
+from datamodules.language.source import TokenSource
+from datamodules.language.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@datamodule
+class TokenDataModule(DataModule):
+    """Batches are dicts: int64 `input_ids`, and `labels` that are already shifted and -100 where nothing is scored.
+
+    `shift_labels` is the same tensor as `labels`, which tells a Hugging Face model not to shift them again.
+    """
+
+    demo_epochs: ClassVar[int] = 3
+
+    data_dir: Paths | None = Field(  # type: ignore[assignment]
+        default=None, description="The dataset's files or folders. `demo` generates a small learnable set."
+    )
+    batch_size: Count = Field(default=8, description="Samples in a batch on each device.")
+    vocab_size: Count | None = Field(
+        default=None, description="The model's vocabulary; an id beyond it is an error. Null: what the data records."
+    )
+    pad_last: bool = Field(
+        default=False, description="Fill a short batch with rows of padding, which score nothing and have `index` -1."
+    )
+    batch_format: Literal["lightning", "modelzoo"] = Field(
+        default="lightning", description="`modelzoo`: int32, with `attention_mask` as a loss mask in place of -100."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._full_batch: dict[Split, int] = {}
+
+    # What a dataset provides, besides its sources.
+
+    def infer_vocab_size(self) -> int | None:
+        return None if (tokenizer := self.text_tokenizer()) is None else tokenizer.vocab_size
+
+    def text_tokenizer(self) -> Tokenizer | None:
+        """What turns ids back into text, if that is known."""
+        return None
+
+    def special_ids(self) -> tuple[int | None, int]:
+        """The ids of the end of a document, if known, and of padding."""
+        return None, 0
+
+    def shortening(self) -> float:
+        """The chance that a training sample is cut short."""
+        return 0.0
+
+    def map_function(self) -> Callable[..., Any] | None:
+        return None
+
+    # The family's part.
+
+    @property
+    def needs_processes(self) -> bool:
+        return self.map_function() is not None
+
+    def build_order(self, source: Source, split: Split, placement: Placement) -> Order:
+        order = super().build_order(source, split, placement)
+        self._full_batch[split] = order.batch_size  # Only here are the ranks known. A loader asks before it batches.
+        return order
+
+    def build_batcher(
+        self, source: TokenSource, split: Split, backend: Backend, device: torch.device, workers: int
+    ) -> TokenBatcher:
+        if not source.labelled and split != "predict" and self.map_function() is None:
+            raise ConfigError(f"The {split} data holds prompts without labels, so it can only serve predict.")
+        form = Format(
+            modelzoo=self.batch_format == "modelzoo",
+            with_index=self.with_index,
+            pad_id=self.special_ids()[1],
+            vocab_size=self.settings()["vocab_size"],
+            rows=self._full_batch.get(split, 0) if self.pad_last else 0,
+            short_sequence_prob=self.shortening() if split == "train" else 0.0,
+            map_fn=self.map_function(),
+        )
+        policy = {"training": split == "train", "skip_errors": self.on_error == "skip"}
+        return TokenBatcher(source, form, Transfer(device), dali=backend == "dali", **policy)
+
+    @property
+    def reference_model(self) -> str:
+        return "gpt"
+
+    def model_arguments(self) -> dict[str, Any]:
+        return {} if (size := self.vocab_size) is None else {"vocab_size": size}
+
+    def prediction_writer(self, folder: Path) -> Callback:
+        self.with_index = True
+        return PredictionWriter(folder, self.source("predict"), self.text_tokenizer())
+
+    def plot(self, batch: Any, split: Split) -> "Figure":
+        from datamodules.language.plot import plot_tokens  # noqa: PLC0415
+
+        return plot_tokens(batch, self.text_tokenizer())
+
+    def export(self, folder: Path) -> None:
+        """Write each split as ModelZoo HDF5, in `folder/train` and so on. `folder` must be new or empty."""
+        plain = {"backend": "torch", "use_fast_dataloader": True, "duplicate_act_worker_data": False}
+        whole = {"batch_size": 64, "global_batch_size": None, "val_batch_size": None, "drop_last": False}
+        copy = self._snapshot(shuffle=False, **plain, **whole)
+        copy.batch_format, copy.pad_last = "modelzoo", False
+        export_splits(copy, Path(folder).expanduser().absolute())
