@@ -131,6 +131,8 @@ class ClassificationDataModule(Stage, LabelledDataModule):
         image, target = parts.views[0], parts.labels
         assert target is not None
         if width and target.ndim == 1:
+            if self.target_transform is not None and (target >= width).any():
+                raise ConfigError(f"target_transform gave {int(target.max())}, but num_classes is {width}.")
             target = (target[:, None] == torch.arange(width, device=target.device)).float()
         if mixed:
             stage = self._stage(parts.step.epoch)

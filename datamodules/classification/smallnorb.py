@@ -12,7 +12,7 @@ from pydantic import Field
 
 from datamodules.classification.matrix import read_matrix, write_matrix
 from datamodules.classification.module import ClassificationDataModule
-from datamodules.core.files import find_files
+from datamodules.core.files import find_files, stamp
 from datamodules.core.holdout import holdout
 from datamodules.core.schema import Count, Share, datamodule
 from datamodules.core.source import Split
@@ -54,6 +54,7 @@ class Half:
     def __init__(self, root: Path, part: str, limit: int) -> None:
         self.part, self._limit = part, limit
         self.path, cat, info = (_find(root, f"{_STEMS[part]}-{kind}.mat") for kind in ("dat", "cat", "info"))
+        self.version = str(self.path), stamp([str(self.path)])
         if self.pairs.dtype != np.uint8 or self.pairs.ndim != 4 or self.pairs.shape[1] != 2:
             raise DataError(f"{self.path} holds {self.pairs.dtype} {self.pairs.shape}, not uint8 stereo pairs.")
         columns = self._integers(cat, (len(self.pairs),)), self._integers(info, (len(self.pairs), 4))
@@ -90,12 +91,9 @@ class SmallNORB(ImageSource):
     def name(self, index: int) -> str:
         return f"{self._half.part} row {self._rows[index]}"
 
-    def files(self, record: int) -> list[str]:
-        return [str(self._half.path)]
-
     @cached_property
     def identity(self) -> str:
-        return repr((str(self._half.path), self._cameras, xxhash.xxh3_128_hexdigest(self._rows.tobytes())))
+        return repr((self._half.version, self._cameras, xxhash.xxh3_128_hexdigest(self._rows.tobytes())))
 
     def read(self, record: int) -> Record:
         pair = self._half.pairs[self._rows[record]]

@@ -2,7 +2,7 @@
 
 import csv
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from numpy.typing import NDArray
 
 from datamodules.core.module import DataModule
+from datamodules.core.placement import current_placement
 from datamodules.errors import ConfigError
+
+
+def delivered(data: DataModule, trainer: Trainer) -> Iterator[int]:
+    """The samples that this rank predicts on, as they come, so that batches need no index. Read it batch by batch."""
+    source = data.source("predict")
+    for step in data.build_order(source, "predict", current_placement()).steps(0, 0):
+        skipped = getattr(trainer.predict_dataloaders, "skipped", {})
+        yield from (index for index in step.indices.tolist() if not skipped or source.name(index) not in skipped)
 
 
 class RowWriter(Callback):
@@ -21,9 +30,8 @@ class RowWriter(Callback):
 
     def __init__(self, data: DataModule, folder: Path) -> None:
         self.folder, self._data = folder, data
+        self._coming: Iterator[int] = iter(())
         self._rows: list[tuple[NDArray[Any], NDArray[Any]]] = []
-        # Now, since loaders are built before the first hook that a late callback gets.
-        data.with_index = True
 
     def reduce(self, outputs: torch.Tensor) -> torch.Tensor:
         """What is kept of a batch's results."""
@@ -36,6 +44,9 @@ class RowWriter(Callback):
         with (self.folder / name).open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
             csv.writer(file).writerows([header, *rows])
 
+    def on_predict_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._coming = delivered(self._data, trainer)
+
     def on_predict_batch_end(
         self,
         trainer: Trainer,
@@ -45,12 +56,13 @@ class RowWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if not isinstance(outputs, torch.Tensor) or outputs.ndim != 2 or len(outputs) != len(batch.index):
+        if not isinstance(outputs, torch.Tensor) or outputs.ndim != 2 or len(outputs) != len(batch[1]):
             raise ConfigError("To be saved, predict_step's result must be a tensor with a row for each sample.")
-        self._rows.append((batch.index.cpu().numpy(), self.reduce(outputs.detach().float()).cpu().numpy()))
+        indices = np.fromiter(self._coming, np.int64, len(outputs))
+        self._rows.append((indices, self.reduce(outputs.detach().float()).cpu().numpy()))
 
     def on_predict_end(self, trainer: Trainer, model: LightningModule) -> None:
-        own, self._rows = self._rows, []
+        own, self._rows, self._coming = self._rows, [], iter(())
         ranks: list[Any] = [own] * trainer.world_size
         if trainer.world_size > 1:
             dist.gather_object(own, ranks if trainer.is_global_zero else None)

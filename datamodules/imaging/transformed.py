@@ -108,7 +108,7 @@ class TransformBatcher(ImageBatcher):
 
 
 def with_targets(transform: Transform, collate: Callable[[Rendered], Any], parts: Rendered) -> Any:
-    """`collate`, after `transform` has had each label, as a number, or each (H, W) mask, as a tensor."""
+    """`collate`, after `transform` has had each label, as a number, or each (H, W) mask. -1 is no label."""
     step, targets = parts.step, parts.labels if parts.mask is None else parts.mask[:, 0]
     if targets is None or not len(targets):
         return collate(parts)
@@ -116,7 +116,7 @@ def with_targets(transform: Transform, collate: Callable[[Rendered], Any], parts
     with borrowed_generators():
         for position, target in zip(step.positions.tolist(), targets.cpu(), strict=False):
             seed_generators(key(step.seed, step.epoch, "target", position))
-            results.append(transform(target if target.ndim else target.item()))
+            results.append(transform(target) if target.ndim else -1 if target < 0 else transform(target.item()))
     changed = default_collate(results)
     if not isinstance(changed, torch.Tensor):
         raise ConfigError(f"target_transform must return a number, an array or a tensor, not {results[0]!r}.")

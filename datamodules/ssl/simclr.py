@@ -1,4 +1,4 @@
-"""SimCLR (Chen 2020), and by their lists of views its relatives."""
+"""SimCLR (Chen 2020): two augmented views of each picture, or any list of views."""
 
 from functools import partial
 from pathlib import Path

@@ -10,6 +10,7 @@ from scipy.ndimage import gaussian_filter
 from torchvision.transforms import InterpolationMode, RandAugment, TrivialAugmentWide, autoaugment, v2
 
 from datamodules.classification import IndexableDataModule
+from datamodules.core import dali
 from datamodules.imaging.policies import RAND, WIDE, Change, Policy
 from tests.classification.pictures import pixels, repeated
 from tests.support import smooth_picture
@@ -121,6 +122,20 @@ def test_each_change_of_a_policy_is_torchvisions(limits, step, nearest, backend,
 @pytest.mark.parametrize("policy", ["randaugment", "trivialaugment"])
 def test_policies_draw_for_each_sample_and_agree_between_backends(policy):
     picture = smooth_picture(3, 32, 40)
-    host, dali = (pixels(repeated(picture, 200, backend=name, auto_augment=policy)) for name in ("torch", "dali"))
+    host, other = (pixels(repeated(picture, 200, backend=name, auto_augment=policy)) for name in ("torch", "dali"))
     assert len(np.unique(host, axis=0)) > 80
-    assert np.abs(host - dali).mean(axis=(1, 2, 3)).max() < 1
+    assert np.abs(host - other).mean(axis=(1, 2, 3)).max() < 1
+
+
+@pytest.mark.dali
+def test_every_effect_is_valid_in_dalis_gpu_graph(monkeypatch):
+    from nvidia.dali import ops
+
+    graphs, define = [], dali.define
+    monkeypatch.setattr(dali, "define", lambda graph, *rest: graphs.append(graph) or define(graph, *rest))
+    pixels(repeated(RED, 2, backend="dali", auto_augment="trivialaugment", re_prob=1, blur_prob=1, rotation=5))
+    pipeline = define(graphs[-1], 2, 1, torch.device("cuda", 0))
+    pipeline._build_graph()
+    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
+    on_gpu = {node._op.schema.Name() for node in pipeline._ops if node._op.device == "gpu"}
+    assert {"GaussianBlur", "WarpAffine", "Erase", "Equalize"} <= on_gpu <= ops.gpu_ops()
