@@ -17,7 +17,7 @@ from datamodules.core.module import DataModule
 from datamodules.core.placement import current_placement
 from datamodules.core.schema import Count, datamodule
 from datamodules.core.source import Split
-from datamodules.errors import ConfigError, DataError
+from datamodules.errors import ConfigError, DataError, MissingDataError
 from datamodules.imaging.source import Pixels
 from datamodules.segmentation.labels import VOID, WIDE_VOID, Color, histogram
 from datamodules.segmentation.patches import Stitcher, pictures_of
@@ -160,7 +160,13 @@ class SegmentationBase(DataModule):
         return "unet"
 
     def model_arguments(self) -> dict[str, Any]:
-        channels = self.source("val").channels
+        try:
+            channels = self.source("val").channels
+        except MissingDataError as missing:
+            try:  # Only the pictures to predict may have been downloaded.
+                channels = self.source("predict").channels
+            except DataError:
+                raise missing from None
         return {
             "num_classes": self.class_count,
             "in_channels": channels,

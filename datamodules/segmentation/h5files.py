@@ -52,7 +52,7 @@ def array_in(file: Any, name: str, path: str, max_values: int) -> Any:
     array = file.get(name)
     if not isinstance(array, h5py.Dataset) or array.dtype.kind not in "biuf" or not array.size:
         raise DataError(f"{path} has no array of numbers called '{name}'.")
-    if array.external or array.is_virtual:
+    if array.external or array.is_virtual or array.id.fileno != file.id.fileno:
         raise DataError(f"{path} keeps '{name}' in other files, which are not followed. Copy it into this one.")
     if max(array.size, math.prod(array.chunks or ())) > max_values:
         raise DataError(

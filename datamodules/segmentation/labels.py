@@ -107,7 +107,7 @@ class Labeling:
             if (where := _find_colors(rgb, np.array(self.colors), values)) >= 0:
                 raise fault(f"colour {tuple(rgb[where].tolist())}", where)
         elif self.threshold is not None:
-            values = (mask[:, :, : 3 if mask.shape[2] > 2 else 1] >= self.threshold).any(axis=2).view(np.uint8)
+            values = (mask[:, :, : 3 if mask.shape[2] > 2 else 1].max(axis=2) >= self.threshold).view(np.uint8)
         else:
             values = plain_values(mask, path)
         values, out = values.reshape(-1), np.empty((*mask.shape[:2], 1), self.dtype)

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from datamodules.core.schema import Count, Whole, datamodule
+from datamodules.core.schema import Count, Paths, Whole, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError, MissingDataError
 from datamodules.imaging.decode import Decoder, Outline, upright
@@ -58,6 +58,9 @@ class MaskFolderDataModule(SegmentationDataModule):
     images_dir: str = Field(default="images", min_length=1, description="The name of the pictures' folder.")
     masks_dir: str = Field(default="masks", min_length=1, description="The name of the masks' folder.")
     mask_suffix: str = Field(default="", description="What a mask's stem adds to its picture's, such as `_mask`.")
+    predict_dir: Paths | None = Field(
+        default=None, description="A folder of pictures to predict on. Null: the test split, or else validation's."
+    )
     class_names: list[str] | None = Field(default=None, min_length=2, description="Each class's name. Null: numbers.")
     color_table: list[tuple[Byte, Byte, Byte]] | None = Field(
         default=None, min_length=2, description="For masks in colour: the RGB that stands for 0, for 1, and so on."
@@ -102,11 +105,15 @@ class MaskFolderDataModule(SegmentationDataModule):
 
     # Files.
 
+    @property
+    def _naming(self) -> Naming:
+        return Naming(self.images_dir, self.masks_dir, self.mask_suffix)
+
     def _given(self, split: Split, *, labelled: bool = True) -> list[Row]:
         """The rows in a split's own folders. Folders that name no split are training data."""
 
         def find() -> list[Row]:
-            naming, rows = Naming(self.images_dir, self.masks_dir, self.mask_suffix), []
+            naming, rows = self._naming, []
             own = split == "val" and self.val_roots
             for root in own or self.roots:
                 found = naming.folders(root, split)
@@ -124,6 +131,8 @@ class MaskFolderDataModule(SegmentationDataModule):
         return self.remember(("given", split, labelled), find)
 
     def _rows(self, split: Split) -> list[Row]:
+        if split == "predict" and (folders := self.existing("predict_dir", self.predict_dir)):
+            return [row for folder in folders for row in self._naming.rows(folder, None, labelled=False)]
         if split == "predict":
             return self._given("test", labelled=False) or [row[:2] for row in self._rows("val")]
         if split == "test":

@@ -177,7 +177,8 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
         if (jitter := self.color_jitter) is not None:
             *spreads, hue = jitter if isinstance(jitter, tuple) else (jitter, jitter, jitter, 0.0)
             ranges = [*((1 - spread, 1 + spread) for spread in spreads), (-360 * hue, 360 * hue)]
-            extras = (*(step for step in extras if not isinstance(step, ColorJitter)), ColorJitter(1.0, *ranges))
+            extras = tuple(step for step in extras if not isinstance(step, ColorJitter))
+            extras += (ColorJitter(1.0, *ranges),) if any(spreads) or hue else ()
         return [(RandomCrop(self._crop, self.scale_range or (1.0, 1.0)), *extras)]
 
     def _collate(self, source: ImageSource, split: Split, parts: Rendered) -> Batch | IndexedBatch:
