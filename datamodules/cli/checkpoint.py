@@ -27,6 +27,8 @@ _COURSE = (
     "precision",
     "val_check_interval",
 )
+_VALIDATED = ("val_data_dir", "val_mixture", "val_metadata_files")
+_EVALUATED = {"validate": _VALIDATED, "test": _VALIDATED, "predict": ("predict_dir", *_VALIDATED)}
 
 
 def _load(path: Path) -> Tree:
@@ -45,6 +47,18 @@ def _load(path: Path) -> Tree:
     if not isinstance(content, dict) or not {"state_dict", "pytorch-lightning_version"} <= content.keys():
         raise DataError(f"{path} is not a Lightning checkpoint. Load bare weights in your model's constructor.")
     return content
+
+
+def _require_one_dataset(saved: Tree, given: set[str], stage: str) -> None:
+    """Someone who names other data to evaluate on must not get a score for the run's own."""
+    for key in (
+        _EVALUATED.get(stage, ()) if "data_dir" in given and not (stage == "predict" and "predict_dir" in given) else ()
+    ):
+        if saved.get(key) and key not in given:
+            raise ConfigError(
+                f"That run has data.{key}={saved[key]}, which would be used in place of your data.data_dir. "
+                f"Set data.{key} too, to other data or to null."
+            )
 
 
 class Record(BaseModel):
@@ -94,6 +108,7 @@ class Checkpoint(NamedTuple):
         """The run's seed, data and model and, to go on fitting, its course. `above` is what the user has set."""
         if (record := self.record) is None:
             return Layer()
+        _require_one_dataset(record.data, {key for layer in above for key in layer.values.get("data", ())}, stage)
         # The data says these anew, unless it is only to be predicted on.
         facts = () if stage == "predict" else record.facts
         model = {key: value for key, value in record.model.items() if key not in facts}

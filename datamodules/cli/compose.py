@@ -34,6 +34,8 @@ def _group(group: str, layers: Iterable[Layer]) -> tuple[str | None, Tree]:
             }
         if name is None and section.get(TARGET, base.get(TARGET)) != base.get(TARGET):
             label, base = None, {}
+        if "batch_size" in section:  # An earlier global batch would override it.
+            given.pop("global_batch_size", None)
         given = merge(given, section)
     return label, merge(base | {key: given[key] for key in given.keys() & {TARGET}}, given)
 

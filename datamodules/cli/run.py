@@ -129,7 +129,7 @@ def run(config: Config, *, print_only: bool) -> int:
     facts = _tell_model(config, data) if isinstance(data, DataModule) else []
     _choose_length(config, data, batches.get("train", 0))
     settings = config.resolved()
-    folder = RunFolder.choose(config.choices["data"] or type(data).__name__, settings)
+    folder = RunFolder.choose(label := config.choices["data"] or type(data).__name__, settings)
     if isinstance(data, DataModule) and not config.set_by_user("output_dir"):
         require_outside(data, "output_dir", folder.path)
     record = Record.of(settings, config.choices, facts)
@@ -141,7 +141,8 @@ def run(config: Config, *, print_only: bool) -> int:
     if trainer.is_global_zero:
         folder.create(as_yaml(settings, config.choices))
         counts = ", ".join(f"{len(data.source(split)):,} {split}" for split in batches)
-        say(f"Data:        {config.choices['data'] or type(data).__name__}{counts and f', {counts} samples'}")
+        kind = " (demo)" if settings["data"].get("data_dir") == DEMO else ""
+        say(f"Data:        {label}{kind}{counts and f', {counts} samples'}")
         say(f"Model:       {config.choices['model'] or type(model).__name__}")
         say(f"Config:      {folder.path / 'config.yaml'}")
     options = {"return_predictions": False} if stage == "predict" else {}

@@ -65,6 +65,7 @@ def test_params_give_the_data_and_cannot_read_the_environment(config, monkeypatc
     Path("params.yaml").write_text(f"train_input: {{{section}}}")
     data = config("params=params.yaml", "data.num_workers=1")["data"]
     assert (data["global_batch_size"], data["num_classes"], data["num_workers"]) == (6, 20, 1)
+    assert config("params=params.yaml", "data.batch_size=2")["data"]["global_batch_size"] is None
     assert data["data_dir"] == "/\\${oc.env:SECRET}"
 
 

@@ -54,5 +54,5 @@ def test_the_wheel_trains_outside_the_checkout_and_finds_another_package_s_datas
     command = [tmp_path / "bin/datamodules", "train", "data=csv_pictures", "trainer=cpu", "trainer.max_steps=2"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "csv_pictures, 96 train" in result.stdout
+    assert "csv_pictures (demo), 96 train" in result.stdout
     assert (runs()[0] / "checkpoints/last.ckpt").exists()

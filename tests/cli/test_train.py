@@ -25,7 +25,7 @@ def test_the_demo_says_so_first_and_last_and_its_checkpoint_serves_every_stage(c
     assert "val/miou" in next(run.rglob("metrics.csv")).read_text()
     result = next(line for line in lines if line.startswith("Result")).split()
 
-    assert "demo" not in cli("train", f"ckpt_path={run}", "stage=validate")
+    assert "cityscapes (demo), 24 val" in cli("train", f"ckpt_path={run}", "stage=validate")
     header, row = (line.split(",") for line in next(runs()[-1].rglob("metrics.csv")).read_text().splitlines())
     assert float(row[header.index("val/loss")]) == pytest.approx(float(result[result.index("val/loss") + 1]), 1e-3)
     cli("train", f"ckpt_path={run}/checkpoints/last.ckpt", "stage=predict")
@@ -96,6 +96,13 @@ def test_a_run_stopped_by_max_steps_goes_on_exactly(cli, steps):
     cli("train", *NUMBERS, f"trainer.max_steps={steps}", "seed=5")
     cli("train", *NUMBERS, f"ckpt_path={runs()[-1]}", "trainer.max_epochs=2")
     assert journal() == journal("whole")
+
+
+def test_other_data_is_not_passed_over_for_the_run_s_own_validation_folder(cli, tmp_path):
+    cli("train", *NUMBERS, f"data.val_data_dir={tmp_path}", "trainer.max_epochs=1")
+    words = ["train", *NUMBERS, f"ckpt_path={runs()[0]}", "stage=validate"]
+    assert "Set data.val_data_dir too" in cli(*words, status=2)
+    cli(*words, "data.val_data_dir=null")
 
 
 class Mkdir:
