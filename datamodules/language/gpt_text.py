@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from pydantic import Field
 from tqdm import tqdm
@@ -34,7 +34,7 @@ _ENDINGS = [ending + packed for ending in (".txt", ".text", ".md", *_RECORDS) fo
 
 
 @contextmanager
-def _opened(path: Path, bar: "tqdm[None] | None" = None) -> Iterator[TextIO]:
+def _opened(path: Path, bar: "tqdm[Any] | None" = None) -> Iterator[TextIO]:
     try:
         with path.open("rb", buffering=0) as raw:
             counted = io.BufferedReader(raw if bar is None else _Counted(raw, bar), BLOCK)
@@ -51,7 +51,7 @@ def _opened(path: Path, bar: "tqdm[None] | None" = None) -> Iterator[TextIO]:
 class _Counted(io.RawIOBase):
     """A file whose reading moves a progress bar."""
 
-    def __init__(self, file: io.FileIO, bar: "tqdm[None]") -> None:
+    def __init__(self, file: io.FileIO, bar: "tqdm[Any]") -> None:
         self._file, self._bar = file, bar
 
     def readable(self) -> bool:
@@ -78,7 +78,7 @@ def _listed(metadata: Path) -> Iterator[Path]:
 class GptTextDataModule(TextDataModule):
     """A text file is one document, and so is each line of a JSON Lines file. Either may be gzipped."""
 
-    data_dir: Paths | None = Field(
+    data_dir: Paths | None = Field(  # type: ignore[assignment]
         default=None, description="Files, folders or glob patterns of text. `demo` generates a small learnable set."
     )
     metadata_files: Paths | None = Field(
@@ -193,21 +193,21 @@ class GptTextDataModule(TextDataModule):
 
     def _documents(self, paths: list[Path]) -> Iterator[Document]:
         total = sum(path.stat().st_size for path in paths)
-        with tqdm(desc="Tokenising", total=total, unit="B", unit_scale=True, delay=1) as bar:
+        with tqdm(desc="Tokenising", total=total, unit="B", unit_scale=True, disable=None) as bar:
             for path in paths:
                 if path.name.lower().removesuffix(".gz").endswith((*_RECORDS, ".json")):
                     yield from self._records(path, bar)
                 else:
                     yield self._blocks(path, bar)
 
-    def _blocks(self, path: Path, bar: "tqdm[None]") -> Iterator[str]:
+    def _blocks(self, path: Path, bar: "tqdm[Any]") -> Iterator[str]:
         with self.tolerating(), _opened(path, bar) as file:
             while block := file.read(BLOCK):
                 if "\0" in block[:64]:
                     raise DataError(f"{path} holds zero bytes, as binary files and UTF-16 do. Save it as UTF-8.")
                 yield block
 
-    def _records(self, path: Path, bar: "tqdm[None]") -> Iterator[Document]:
+    def _records(self, path: Path, bar: "tqdm[Any]") -> Iterator[Document]:
         with self.tolerating(), _opened(path, bar) as file:
             for number, line in enumerate(iter(lambda: file.readline(self.max_read_bytes + 1), ""), 1):
                 if len(line) > self.max_read_bytes:

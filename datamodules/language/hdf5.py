@@ -69,7 +69,7 @@ def hdf5_shard(path: Path, name: str, limit: int) -> Shard:
         with h5py.File(path, "r") as file:
             if not isinstance(dataset := file.get(name), h5py.Dataset):
                 raise DataError(f"{path} has no dataset '{name}', only {list(file)[:5]}. Is it a file of tokens?")
-            shape, dtype = dataset.shape or (), dataset.dtype
+            shape, dtype = tuple(dataset.shape or ()), dataset.dtype
             if dtype.kind not in "iu" or not 1 <= len(shape) <= 3 or 0 in shape[1:] or shape[0] >> 48:
                 raise DataError(f"{path} holds {dtype} {shape}, not token ids as (tokens,), (n, S) or (n, rows, S).")
             if (size := max(math.prod(shape[1:]), math.prod(dataset.chunks or ())) * dtype.itemsize) > limit:

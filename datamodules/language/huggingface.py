@@ -2,6 +2,7 @@
 
 import glob
 import json
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -25,6 +26,7 @@ from datamodules.language.text import TextDataModule, Windows, column_text, in_b
 _BUILDERS = {".jsonl": "json", ".ndjson": "json", ".txt": "text"} | {
     f".{name}": name for name in ("json", "csv", "parquet", "arrow")
 }
+_NOT_PASSED = {"cache_dir", "path", "revision", "split", "streaming", "token", "trust_remote_code"}
 _VALIDATION = ("validation", "val", "valid", "dev")
 
 
@@ -72,6 +74,13 @@ class HuggingFaceDataModule(TextDataModule):
             raise ConfigError("Set only one of data_dir and dataset_path.")
         if not (self.data_dir or self.dataset_path or self.default_dataset):
             raise ConfigError("Set data_dir to local files, or dataset_path to a dataset on the Hugging Face hub.")
+        if "pandas" in (self.dataset_path, self.default_dataset):
+            raise ConfigError("dataset_path=pandas reads pickles, which can run code. Save the table as Parquet.")
+        if refused := _NOT_PASSED & set(self.load_arguments):
+            raise ConfigError(
+                f"load_arguments cannot have {', '.join(sorted(refused))}. Use the field for it; a hub token goes in "
+                "HF_TOKEN, since settings are saved in checkpoints."
+            )
 
     def write_demo(self, folder: Path) -> None:
         """Rows with a plain `text`, and with ELI5's columns."""
@@ -124,7 +133,10 @@ class HuggingFaceDataModule(TextDataModule):
     def _load(self, roots: list[Path], cache: str | None) -> dict[str, Any]:
         datasets, where = _datasets(), ", ".join(map(str, roots)) or self.dataset_path or self.default_dataset
         options = {"name": self.dataset_name, "data_files": self.data_files, "cache_dir": cache} | self.load_arguments
+        quiet = not sys.stderr.isatty() and datasets.is_progress_bar_enabled()
         try:
+            if quiet:
+                datasets.disable_progress_bars()
             if not roots:
                 loaded = datasets.load_dataset(where, revision=self.revision, **options)
             elif all(root.is_file() for root in roots):
@@ -141,6 +153,9 @@ class HuggingFaceDataModule(TextDataModule):
         except Exception as error:  # Each format and each transport has errors of its own.
             kind = MissingDataError if isinstance(error, FileNotFoundError | ConnectionError) else DataError
             raise kind(f"Cannot load the dataset {where}: {error.__cause__ or error}") from None
+        finally:
+            if quiet:
+                datasets.enable_progress_bars()
         return dict(loaded) if isinstance(loaded, dict) else {self.train_split: loaded}
 
     def _splits(self, cache: str | None) -> dict[str, Any]:
@@ -170,7 +185,7 @@ class HuggingFaceDataModule(TextDataModule):
         needed = [name for name in rows.column_names if f"{self.text_column}.".startswith(f"{name}.")]
         if not needed:
             raise ConfigError(f"text_column is '{self.text_column}', but the columns are {rows.column_names}.")
-        with tqdm(desc=f"Tokenising {split}", total=len(rows), unit="row", delay=1) as bar:
+        with tqdm(desc=f"Tokenising {split}", total=len(rows), unit="row", disable=None) as bar:
             for batch in rows.select_columns(needed).with_format("arrow").iter(256):
                 for record in batch.to_pylist():
                     with self.tolerating():

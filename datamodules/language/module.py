@@ -119,8 +119,13 @@ class TokenDataModule(DataModule):
 
     def export(self, folder: Path) -> None:
         """Write each split as ModelZoo HDF5, in `folder/train` and so on. `folder` must be new or empty."""
-        plain = {"backend": "torch", "use_fast_dataloader": True, "duplicate_act_worker_data": False}
-        whole = {"batch_size": 64, "global_batch_size": None, "val_batch_size": None, "drop_last": False}
+        plain: dict[str, Any] = {"backend": "torch", "use_fast_dataloader": True, "duplicate_act_worker_data": False}
+        whole: dict[str, Any] = {
+            "batch_size": 64,
+            "global_batch_size": None,
+            "val_batch_size": None,
+            "drop_last": False,
+        }
         copy = self._snapshot(shuffle=False, **plain, **whole)
         copy.batch_format, copy.pad_last = "modelzoo", False
         export_splits(copy, Path(folder).expanduser().absolute())

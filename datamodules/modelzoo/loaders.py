@@ -8,7 +8,7 @@ import torch
 from datamodules.core.dali import require_dali
 from datamodules.core.loader import Loader, TrainingLoader
 from datamodules.errors import DataError
-from datamodules.modelzoo.params import Role, require_section
+from datamodules.modelzoo.params import Role, data_config, require_section
 from datamodules.modelzoo.section import TOKENS
 from datamodules.registry import resolve_target
 
@@ -29,6 +29,8 @@ class _TrainingInt32Targets(_Int32Targets, TrainingLoader):
 def input_dataloader(params: Mapping[str, Any], role: Role) -> Loader:
     section = require_section(params, role)
     tokens = section.preset in TOKENS
+    if role == "eval" and "train_test_split" in section.settings:
+        data_config(params)  # Refuses two different fractions, with which training and validation would overlap.
     settings = dict(section.settings) if role == "train" else section.for_evaluation()
     module = resolve_target(settings.pop("_target_"))(**settings | ({"batch_format": "modelzoo"} if tokens else {}))
     if module.backend == "dali":

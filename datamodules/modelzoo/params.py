@@ -6,7 +6,7 @@ from typing import Any, Literal
 from omegaconf import OmegaConf
 
 from datamodules.errors import ConfigError
-from datamodules.modelzoo.section import Section
+from datamodules.modelzoo.section import DATA_KEYS, Section
 
 Role = Literal["train", "eval", "inference"]
 
@@ -26,7 +26,6 @@ _TRAINING_ONLY = {
     *("persistent_workers", "prefetch_factor", "ra_sampler_num_repeat", "sampler", "short_sequence_prob", "shuffle"),
     *("shuffle_buffer", "shuffle_seed", "sort_files", "use_fast_dataloader", "use_worker_cache"),
 }
-_DATA = {"data_dir", "data_subset", "metadata_files", "mixture", "num_samples", "transforms"}
 
 
 def _at(params: Any, place: str) -> Any:
@@ -86,8 +85,8 @@ def _validation(training: Section, evaluation: Section) -> dict[str, Any]:
     added = {}
     for name, value in evaluation.settings.items():
         same = value == training.settings.get(name)
-        if name in _DATA and f"val_{name}" in training.fields:
-            if not same or name != "data_dir" or evaluation.one_split:
+        if name in DATA_KEYS and f"val_{name}" in training.fields:
+            if not same or name != "data_dir" or evaluation.names_validation:
                 added[f"val_{name}"] = value
         elif name == "global_batch_size" and not same:
             added["val_batch_size"] = value

@@ -9,6 +9,8 @@ from datamodules.hints import did_you_mean
 from datamodules.registry import PROCESSORS, preset, resolve_target
 
 TOKENS = {"gpt_hdf5", "gpt_text", "eli5", "dummy"}
+DATA_KEYS = {"data_dir", "data_subset", "metadata_files", "mixture", "num_samples", "transforms"}
+"""Fields that have a twin for validation, with `val_` before the name."""
 _SEGMENTATION = {"cityscapes", "inria", "severstal", "mask_folder", "hdf5_segmentation", "skm_tea"}
 _ONE_SPLIT = {"gpt_hdf5", "gpt_text", "hdf5_segmentation"}
 
@@ -34,6 +36,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "GptTextDataProcessor": {"val_fraction": 0},
     "CityscapesDataProcessor": {"crop_shape": None, "scale_range": None, "num_classes": 20},
     "InriaAerialDataProcessor": {"crop_shape": None},
+    "SmallNORBProcessor": {"val_fraction": 0},
 }
 
 
@@ -77,15 +80,15 @@ class Section(NamedTuple):
         return cls(place, name, None if name in _ONE_SPLIT else given.get("split"), settings, fields)
 
     @property
-    def one_split(self) -> bool:
-        """Whether the section's paths hold one split, and not a whole dataset."""
-        return self.preset in _ONE_SPLIT
+    def names_validation(self) -> bool:
+        """Whether, as an evaluation section, its `data_dir` is `val_data_dir` even where training has the same."""
+        return self.preset in _ONE_SPLIT or self.preset == "smallnorb"  # Which then evaluates on its test files.
 
     def for_evaluation(self) -> dict[str, Any]:
         """Settings whose validation split is this section's data."""
-        names = ("data_dir", "data_subset", "metadata_files", "mixture", "num_samples") if self.one_split else ()
-        names = (*names, "transforms")
-        return self.settings | {f"val_{name}": self.settings[name] for name in names if name in self.settings}
+        names = DATA_KEYS if self.names_validation else {"transforms"}
+        twins = {f"val_{name}": self.settings[name] for name in names if name in self.settings}
+        return self.settings | (twins if self.split != "train" else {})
 
 
 def _adapt_tokens(name: str, settings: dict[str, Any], model: Mapping[str, Any]) -> None:
