@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from datamodules.cli.grammar import Arguments
+from datamodules.cli.config.grammar import Arguments
 from datamodules.cli.terminal import printable
 from datamodules.cli.usage import COMMANDS, usage
 from datamodules.errors import ConfigError, DataModulesError

@@ -53,17 +53,21 @@ _EXPORT = "  output=DIR            a new or empty folder\n"
 _SETTINGS = "NAME [KEY=VALUE ...]"
 
 COMMANDS = {
-    "train": Command("train.train", "[KEY=VALUE ...]", "Fit, validate, test or predict.", _DATA + _TRAIN),
-    "list": Command("catalog.list_datasets", "", "Name every dataset."),
-    "describe": Command("catalog.describe", "NAME", "Give a dataset's layout, source and fields."),
-    "preview": Command("outputs.preview", _SETTINGS, "Draw a batch as the model gets it.", _DATA + _PREVIEW),
+    "train": Command("training.train.train", "[KEY=VALUE ...]", "Fit, validate, test or predict.", _DATA + _TRAIN),
+    "list": Command("commands.catalog.list_datasets", "", "Name every dataset."),
+    "describe": Command("commands.catalog.describe", "NAME", "Give a dataset's layout, source and fields."),
+    "preview": Command("commands.outputs.preview", _SETTINGS, "Draw a batch as the model gets it.", _DATA + _PREVIEW),
     "check": Command(
-        "check.check", _SETTINGS, "Read a whole dataset, and report faults and statistics.", _DATA + _CHECK
+        "commands.check.check", _SETTINGS, "Read a whole dataset, and report faults and statistics.", _DATA + _CHECK
     ),
-    "bench": Command("bench.bench", _SETTINGS, "Time the loader here, and say what to change.", _DATA + _BENCH),
-    "export": Command("outputs.export", _SETTINGS, "Write a dataset's prepared form to a folder.", _DATA + _EXPORT),
-    "cache": Command("cache.cache", "[clear]", "List or clear the cache of decoded data.", _CACHE),
-    "reference": Command("reference.reference", "", "Print every dataset's fields as Markdown."),
+    "bench": Command(
+        "commands.bench.bench", _SETTINGS, "Time the loader here, and say what to change.", _DATA + _BENCH
+    ),
+    "export": Command(
+        "commands.outputs.export", _SETTINGS, "Write a dataset's prepared form to a folder.", _DATA + _EXPORT
+    ),
+    "cache": Command("commands.cache.cache", "[clear]", "List or clear the cache of decoded data.", _CACHE),
+    "reference": Command("commands.reference.reference", "", "Print every dataset's fields as Markdown."),
 }
 
 

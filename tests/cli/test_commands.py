@@ -131,7 +131,7 @@ def test_bench_times_each_stage_and_leaves_no_cache(cli, pictures):
 
 
 def test_bench_advises_only_what_it_measured_to_be_faster(pictures):
-    from datamodules.cli.bench import _advice
+    from datamodules.cli.commands.bench import _advice
 
     def advice(rates, needed, **fields):
         return " ".join(_advice(datamodules.create("imagenet", data_dir=pictures, **fields), rates, needed))

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from datamodules.cli.grammar import parse_value
+from datamodules.cli.config.grammar import parse_value
 from datamodules.registry import names
 
 STOPPING = "lightning.pytorch.callbacks.EarlyStopping"

@@ -26,6 +26,7 @@ def test_ranks_share_a_folder_stop_together_and_resume_under_torchrun(cli):
 
     stopped = python(ROOT / "train.py", *words, "trainer=ddp_cpu", JOURNAL_SIGNAL="4:SIGTERM")
     assert stopped.stdout.count("Stopped by SIGTERM after step 4") == 1, stopped.stderr
+    assert stopped.returncode == 143
     (run,) = runs()
 
     resumed = torchrun("-m", "datamodules", "train", *NUMBERS, f"ckpt_path={run}")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from datamodules.cli.checkpoint import RECORD
+from datamodules.cli.config.checkpoint import RECORD
 from tests.cli.helpers import NUMBERS, journal, runs
 from tests.support import write_photographs
 
@@ -60,8 +60,8 @@ def test_no_run_folder_is_made_among_the_data(cli, monkeypatch):
 
 
 def test_the_seed_decides_weights_and_order(cli):
-    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
-        cli("train", *NUMBERS, f"seed={seed}", f"model.path={name}", "trainer.max_epochs=1")
+    for name, seed in (("a", 0), ("b", "'0'"), ("c", 1)):
+        cli("train", *NUMBERS, f"seed={seed}", f"model.path={name}", "trainer.max_epochs='1'", "model.lr='0.1'")
     weights = [torch.load(run / "checkpoints/last.ckpt")["state_dict"]["layer.bias"] for run in runs()]
     assert journal("a") == journal("b") != journal("c")
     assert weights[0] == weights[1] != weights[2]

@@ -10,10 +10,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from datamodules.cli import cluster
-from datamodules.cli.checkpoint import RECORD, Record
-from datamodules.cli.layers import Tree
+from datamodules.cli.config.checkpoint import RECORD, Record
+from datamodules.cli.config.layers import Tree
 from datamodules.cli.terminal import say
+from datamodules.cli.training import cluster
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGTERM") if hasattr(signal, name)]
 

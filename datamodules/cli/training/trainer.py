@@ -9,12 +9,12 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from datamodules.cli import cluster
-from datamodules.cli.build import check_arguments, instantiate
-from datamodules.cli.callbacks import EpochLines
-from datamodules.cli.compose import Config
-from datamodules.cli.layers import TARGET, Tree
-from datamodules.cli.run_folder import RunFolder
+from datamodules.cli.config.build import check_arguments, instantiate
+from datamodules.cli.config.compose import Config
+from datamodules.cli.config.layers import TARGET, Tree
+from datamodules.cli.training import cluster
+from datamodules.cli.training.callbacks import EpochLines
+from datamodules.cli.training.run_folder import RunFolder
 from datamodules.errors import ConfigError, DataModulesError
 
 # Advertisements, and advice that does not apply to these loaders or that the user cannot act on.
@@ -27,7 +27,8 @@ _IDLE_WARNINGS = (
 
 
 def _worth_saying(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(_IDLE_NOTES)
+    tears_the_bar = sys.stdout.isatty() and record.getMessage().startswith("`Trainer.fit` stopped")
+    return not tears_the_bar and not record.getMessage().startswith(_IDLE_NOTES)
 
 
 def quieten() -> None:
@@ -45,7 +46,7 @@ def check_trainer(config: Config) -> None:
     settings = config["trainer"]
     if settings.get(TARGET, "lightning.Trainer").rpartition(".")[2] != "Trainer":
         raise ConfigError(f"trainer.{TARGET} cannot be changed: train.py uses Lightning's Trainer.")
-    check_arguments(Trainer, settings, "trainer")
+    config.fill("trainer", check_arguments(Trainer, settings, "trainer"))
 
 
 def _listed(key: str, value: Any) -> list[Any]:
@@ -76,7 +77,7 @@ def build_trainer(settings: Tree, folder: RunFolder, ours: list[Callback]) -> Tr
         trainer = Trainer(**_options(settings, folder, ours))
     except DataModulesError:
         raise
-    except (MisconfigurationException, ModuleNotFoundError, TypeError, ValueError) as error:
+    except (MisconfigurationException, ModuleNotFoundError, RuntimeError, TypeError, ValueError) as error:
         raise ConfigError(f"trainer: {error}") from None
     if (launched := cluster.launched()) and trainer.num_devices * trainer.num_nodes != launched[0] * launched[1]:
         raise ConfigError(

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from datamodules.cli.fields import Row, rows_of, written
-from datamodules.cli.grammar import Arguments
-from datamodules.cli.layers import TARGET
+from datamodules.cli.commands.fields import Row, rows_of, written
+from datamodules.cli.config.grammar import Arguments
+from datamodules.cli.config.layers import TARGET
 from datamodules.core.fields import CommonFields
 from datamodules.core.module import DataModule
 from datamodules.registry import names, preset, resolve_target

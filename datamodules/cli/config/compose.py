@@ -8,9 +8,9 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from datamodules.cli.checkpoint import Checkpoint
-from datamodules.cli.grammar import Arguments
-from datamodules.cli.layers import GROUPS, TARGET, Layer, Tree, literal, merge
+from datamodules.cli.config.checkpoint import Checkpoint
+from datamodules.cli.config.grammar import Arguments
+from datamodules.cli.config.layers import GROUPS, TARGET, Layer, Tree, literal, merge
 from datamodules.errors import ConfigError
 from datamodules.hints import did_you_mean
 from datamodules.registry import CONF, PROCESSORS, preset

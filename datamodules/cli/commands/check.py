@@ -6,11 +6,11 @@ from itertools import combinations
 
 import numpy as np
 
-from datamodules.cli.build import checked
-from datamodules.cli.compose import Config
-from datamodules.cli.data import inspected
-from datamodules.cli.grammar import Arguments
-from datamodules.cli.survey import Survey, survey
+from datamodules.cli.commands.survey import Survey, survey
+from datamodules.cli.config.build import checked
+from datamodules.cli.config.compose import Config
+from datamodules.cli.config.data import inspected
+from datamodules.cli.config.grammar import Arguments
 from datamodules.cli.terminal import say, table
 from datamodules.core.module import DataModule
 from datamodules.core.schema import Count

@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from datamodules.cli.layers import TARGET, Tree, targets
+from datamodules.cli.config.layers import TARGET, Tree, targets
 from datamodules.errors import ConfigError
 from datamodules.hints import did_you_mean
 from datamodules.registry import resolve_target
@@ -76,9 +76,12 @@ def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     }
 
 
-def check_arguments(target: Callable[..., Any], settings: Tree, key: str) -> None:
-    """Refuse names that `target` does not take, and plain values that its annotations rule out."""
-    known, hints = parameters(target), dict[str, Any]()
+def check_arguments(target: Callable[..., Any], settings: Tree, key: str) -> Tree:
+    """Refuse names that `target` does not take, and plain values that its annotations rule out.
+
+    Returns the numbers and flags that were written as text, as what they stand for.
+    """
+    known, hints, converted = parameters(target), dict[str, Any](), {}
     with suppress(Exception):  # Annotations may name what exists only for a type checker.
         hints = get_type_hints(target.__init__ if isinstance(target, type) else target)  # type: ignore[misc]
     for name, value in settings.items():
@@ -87,7 +90,10 @@ def check_arguments(target: Callable[..., Any], settings: Tree, key: str) -> Non
             raise ConfigError(f"{key}.{name}: {target.__name__} has no argument '{name}'.{hint}")
         if name in hints and value is not None and not isinstance(value, dict) and not any(targets(value, "")):
             with suppress(PydanticUserError):  # An annotation that pydantic cannot check.
-                checked(f"{key}.{name}", value, hints[name])
+                meant = checked(f"{key}.{name}", value, hints[name])
+                if isinstance(value, str) and isinstance(meant, int | float):
+                    converted[name] = meant
+    return converted
 
 
 def instantiate(value: Any, key: str) -> Any:
@@ -101,7 +107,7 @@ def instantiate(value: Any, key: str) -> Any:
         return given
     target, positional = find(value[TARGET], key), instantiate(value.get("_args_", []), key)
     if not hasattr(target, "__pydantic_fields__"):
-        check_arguments(target, value, key)
+        given |= check_arguments(target, value, key)
         for name, parameter in list(parameters(target).items())[len(positional) :]:
             if name not in (*given, "**") and parameter.default is parameter.empty and not value.get("_partial_"):
                 raise ConfigError(f"{key}.{name} is not set, and {target.__name__} needs it. Add {key}.{name}=VALUE.")

@@ -7,15 +7,15 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities import rank_zero_only
 
-from datamodules.cli.build import check_arguments, find, instantiate, parameters
-from datamodules.cli.callbacks import KeepRecord, LastCheckpoint, Predictions, Stopped, metrics_line
-from datamodules.cli.checkpoint import LENGTH, Checkpoint, Record
-from datamodules.cli.compose import Config
-from datamodules.cli.data import DEMO_NOTICE, build_data, choose_demo, require_outside
-from datamodules.cli.layers import TARGET, Tree
-from datamodules.cli.run_folder import RunFolder, as_yaml
+from datamodules.cli.config.build import check_arguments, find, instantiate, parameters
+from datamodules.cli.config.checkpoint import LENGTH, Checkpoint, Record
+from datamodules.cli.config.compose import Config
+from datamodules.cli.config.data import DEMO_NOTICE, build_data, choose_demo, require_outside
+from datamodules.cli.config.layers import TARGET, Tree
 from datamodules.cli.terminal import say
-from datamodules.cli.trainer import build_trainer, check_trainer, quieten
+from datamodules.cli.training.callbacks import KeepRecord, LastCheckpoint, Predictions, Stopped, metrics_line
+from datamodules.cli.training.run_folder import RunFolder, as_yaml
+from datamodules.cli.training.trainer import build_trainer, check_trainer, quieten
 from datamodules.core.demo import DEMO
 from datamodules.core.module import DataModule
 from datamodules.core.schema import primitive
@@ -149,7 +149,8 @@ def run(config: Config, *, print_only: bool) -> int:
     try:
         getattr(trainer, stage)(model, datamodule=data, ckpt_path=start and start.path, weights_only=True, **options)
     except Stopped as stop:
-        return int(stop.code or 1)
+        # Lightning kills rank 0 if a process that it started fails, so those leave the status to rank 0.
+        return int(stop.code or 1) if trainer.is_global_zero else 0
     except (MisconfigurationException, ValueError) as error:
         # Lightning refuses limits that do not suit the data's length only once it has the loaders.
         if isinstance(error, ValueError) and traceback.extract_tb(error.__traceback__)[-1].name != "setup_data":

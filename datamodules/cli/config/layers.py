@@ -10,7 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from datamodules.cli.grammar import Override
+from datamodules.cli.config.grammar import Override
 from datamodules.errors import ConfigError, MissingDataError
 from datamodules.hints import did_you_mean
 

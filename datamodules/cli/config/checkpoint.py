@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from datamodules.cli.layers import TARGET, Layer, Tree, literal, targets
+from datamodules.cli.config.layers import TARGET, Layer, Tree, literal, targets
 from datamodules.errors import ConfigError, DataError, MissingDataError
 from datamodules.registry import names, preset
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from datamodules.cli.build import checked, find, instantiate
-from datamodules.cli.compose import Config
-from datamodules.cli.layers import TARGET, Tree, targets
+from datamodules.cli.config.build import checked, find, instantiate
+from datamodules.cli.config.compose import Config
+from datamodules.cli.config.layers import TARGET, Tree, targets
 from datamodules.cli.terminal import say
 from datamodules.core.demo import DEMO
 from datamodules.core.module import DataModule

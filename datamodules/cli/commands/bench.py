@@ -8,13 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from datamodules.cli.build import checked
-from datamodules.cli.compose import Config
-from datamodules.cli.data import inspected
-from datamodules.cli.fields import written
-from datamodules.cli.grammar import Arguments
+from datamodules.cli.commands.fields import written
+from datamodules.cli.commands.trials import STAGES, Trials
+from datamodules.cli.config.build import checked
+from datamodules.cli.config.compose import Config
+from datamodules.cli.config.data import inspected
+from datamodules.cli.config.grammar import Arguments
 from datamodules.cli.terminal import progress, say, size, table
-from datamodules.cli.trials import STAGES, Trials
 from datamodules.core.cache.space import Space, default_parent, private_folder
 from datamodules.core.module import DataModule
 from datamodules.core.placement import Placement

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from datamodules.cli.grammar import Arguments
+from datamodules.cli.config.grammar import Arguments
 from datamodules.cli.terminal import say, size, table
 from datamodules.core.cache.space import CacheSettings, Space, default_parent, folder_bytes
 from datamodules.errors import ConfigError

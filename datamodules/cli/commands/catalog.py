@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from datamodules.cli.fields import Row, rows_of
-from datamodules.cli.grammar import Arguments
-from datamodules.cli.layers import TARGET
+from datamodules.cli.commands.fields import Row, rows_of
+from datamodules.cli.config.grammar import Arguments
+from datamodules.cli.config.layers import TARGET
 from datamodules.cli.terminal import say, table
 from datamodules.core.fields import CommonFields
 from datamodules.core.module import DataModule

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from datamodules.cli.build import checked
-from datamodules.cli.compose import Config
-from datamodules.cli.data import inspected, require_outside
-from datamodules.cli.grammar import Arguments
+from datamodules.cli.config.build import checked
+from datamodules.cli.config.compose import Config
+from datamodules.cli.config.data import inspected, require_outside
+from datamodules.cli.config.grammar import Arguments
 from datamodules.cli.terminal import say
 from datamodules.core.module import DataModule
 from datamodules.core.schema import Whole

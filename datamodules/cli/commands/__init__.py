@@ -1,0 +1,1 @@
+"""The commands that look at data without training on it."""

@@ -1,0 +1,1 @@
+"""From words and files to settings, and from settings to objects."""
