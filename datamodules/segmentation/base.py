@@ -71,6 +71,12 @@ class SegmentationBase(DataModule):
         return VOID
 
     @property
+    def class_names(self) -> list[str]:
+        if self.class_count == 2:
+            return ["background", "foreground"]
+        return [f"class {label}" for label in range(self.class_count)]
+
+    @property
     def class_colors(self) -> list[Color]:
         """For drawing: dark for class 0, then hues that step by the golden angle."""
         hues = (colorsys.hsv_to_rgb(k * 0.382 % 1, 0.85, 1 - k // 8 % 2 * 0.35) for k in range(self.class_count - 1))

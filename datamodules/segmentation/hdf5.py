@@ -1,4 +1,6 @@
-"""ModelZoo's HDF5 files for segmentation. Each has the attribute `n_examples` and, for each example:
+"""ModelZoo's HDF5 files for segmentation. `datamodules export` writes them too.
+
+Each has the attribute `n_examples` and, for each example:
 
 example_<i>/image: (C, H, W), not normalised
 example_<i>/label: (H, W) class indices, (1, H, W) of 0 and 1, or (K, H, W) one-hot; any of them serves any `loss`
@@ -168,9 +170,7 @@ class Hdf5DataModule(SegmentationDataModule):
 
     @property
     def class_names(self) -> list[str]:
-        if len(self._stored_names) == self.class_count:
-            return list(self._stored_names)
-        return [f"class {label}" for label in range(self.class_count)]
+        return list(self._stored_names) if len(self._stored_names) == self.class_count else super().class_names
 
     def build_pairs(self, split: Split) -> Examples:
         (channels, *_), dtype = self._first_header("image")

@@ -1,5 +1,7 @@
 """Inria Aerial Image Labeling (Maggiori et al., 2017): buildings on 5000x5000 GeoTIFF tiles.
 
+Download it from project.inria.fr/aerialimagelabeling:
+
 AerialImageDataset/train/{images,gt}/<city><number>.tif
 AerialImageDataset/test/images/<city><number>.tif
 """

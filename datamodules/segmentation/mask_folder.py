@@ -1,4 +1,6 @@
-"""Your own pictures and masks, matched by file stem, in one of these layouts:
+"""Your own pictures and masks, matched by file stem.
+
+Any of these layouts will do:
 
 {images,masks}/<name>.<ending>
 {train,val,test}/{images,masks}/<name>.<ending>
@@ -61,7 +63,9 @@ class MaskFolderDataModule(SegmentationDataModule):
     predict_dir: Paths | None = Field(
         default=None, description="A folder of pictures to predict on. Null: the test split, or else validation's."
     )
-    class_names: list[str] | None = Field(default=None, min_length=2, description="Each class's name. Null: numbers.")
+    class_names: list[str] | None = Field(  # type: ignore[assignment]
+        default=None, min_length=2, description="Each class's name. Null: numbers."
+    )
     color_table: list[tuple[Byte, Byte, Byte]] | None = Field(
         default=None, min_length=2, description="For masks in colour: the RGB that stands for 0, for 1, and so on."
     )
@@ -210,9 +214,7 @@ class MaskFolderDataModule(SegmentationDataModule):
         return len(self.__dict__["class_names"] or ()) or self._classes()[0]
 
     def infer_class_names(self) -> list[str]:
-        if self.class_count == 2:
-            return ["background", "foreground"]
-        return [f"class {label}" for label in range(self.class_count)]
+        return super().class_names
 
     @property
     def ignore_index(self) -> int:

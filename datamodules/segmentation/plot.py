@@ -35,7 +35,7 @@ def _draw(panel: Axes, picture: Pixels, colors: Pixels | None, title: str) -> No
 
 def plot_batch(module: "SegmentationBase", batch: Any, split: Split) -> Figure:
     """A picture stands beside its overlay. A volume takes a row of overlaid slices."""
-    names: list[str] = getattr(module, "class_names", None) or [f"class {k}" for k in range(module.class_count)]
+    names = module.class_names
     stride, source = math.ceil(max(batch[0].shape[-2:]) / _LONGEST), module.source(split)
     images, labels = (part[..., ::stride, ::stride].cpu() for part in (batch[0], module.class_indices(batch[1])))
     labels, labelled = labels.clamp(max=len(names)), source.mask_dtype is not None

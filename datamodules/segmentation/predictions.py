@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from datamodules.core.placement import current_placement, distributed
+from datamodules.core.placement import distributed
 from datamodules.errors import ConfigError
+from datamodules.imaging.predictions import delivered
 from datamodules.imaging.source import Pixels
 from datamodules.segmentation.labels import VOID
 from datamodules.segmentation.patches import pictures_of
@@ -34,9 +35,7 @@ class PredictionWriter(Callback):
         self._module, self._folder = module, module.output_folder(folder)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._source = self._module.source("predict")
-        order = self._module.build_order(self._source, "predict", current_placement())
-        self._coming = iter([index for step in order.steps(0, 0) for index in step.indices.tolist()])
+        self._coming = delivered(self._module, trainer)
         self._dtype = np.uint8 if self._module.ignore_index == VOID else np.uint16
         self._packed: list[Packed] = []
 
@@ -49,9 +48,8 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        maps, skipped = self._classes(outputs, batch[0]), getattr(trainer.predict_dataloaders, "skipped", {})
-        delivered = (index for index in self._coming if not skipped or self._source.name(index) not in skipped)
-        for index, labels in zip(itertools.islice(delivered, len(maps)), maps, strict=True):
+        maps = self._classes(outputs, batch[0])
+        for index, labels in zip(itertools.islice(self._coming, len(maps)), maps, strict=True):
             self._packed.append((index, labels.shape, zlib.compress(labels.tobytes(), 1)))
 
     def _classes(self, outputs: Any, image: torch.Tensor) -> Pixels:
@@ -76,10 +74,11 @@ class PredictionWriter(Callback):
             self._folder.mkdir(parents=True, exist_ok=True)
             packed = {sample[0]: sample for share in shares for sample in share}
             self._module.save_predictions(self._folder, self._maps([packed[index] for index in sorted(packed)]))
-        self._packed = []
+        self._packed, self._coming = [], iter(())
 
     def _maps(self, samples: list[Packed]) -> Iterator[tuple[str, Pixels]]:
-        stitcher, pictures, taken = self._module.stitcher("predict"), pictures_of(self._source), Counter[str]()
+        stitcher, pictures = self._module.stitcher("predict"), pictures_of(self._module.source("predict"))
+        taken = Counter[str]()
         for index, shape, content in samples:
             labels = np.frombuffer(bytearray(zlib.decompress(content)), self._dtype).reshape(shape)
             if done := stitcher.place(index, torch.from_numpy(labels)):

@@ -1,5 +1,7 @@
 """Severstal's steel defects (Kaggle, 2019): 256x1600 grey pictures, with run-length masks in a table.
 
+Download it from kaggle.com/c/severstal-steel-defect-detection:
+
 train.csv, with the columns ImageId, ClassId and EncodedPixels, or the older ImageId_ClassId and EncodedPixels
 {train,test}_images/<name>.jpg
 """
@@ -80,6 +82,10 @@ def _list(root: Path, defects: Sequence[int]) -> tuple[list[Sheet], list[Sheet]]
         earlier = found.setdefault(names[image.lower()], {}).setdefault(defect, (place, code))
         if earlier[1] != code:
             raise DataError(f"{place}: class {defect} already has other runs, in {earlier[0]}. Keep one row.")
+    if not found:
+        raise DataError(
+            f"{table} has no runs for class {' or '.join(map(str, defects))}. Check class_id and the table."
+        )
 
     def sheet(name: str) -> Sheet:
         return Sheet(name, f"{folder}/{name}", [found.get(name, {}).get(defect, ("", "")) for defect in defects])

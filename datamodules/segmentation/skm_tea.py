@@ -1,4 +1,10 @@
-"""SKM-TEA's knee MRI (Desai et al., 2021), as whole volumes, 3-D patches or 2-D slices."""
+"""SKM-TEA's knee MRI (Desai et al., 2021), as whole volumes, 3-D patches or 2-D slices.
+
+github.com/StanfordMIMI/skm-tea says how to get it:
+
+v1-release/annotations/v1.0.0/{train,val,test}.json
+v1-release/image_files/MTR_<nnn>.h5
+"""
 
 import json
 import logging
