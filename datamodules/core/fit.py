@@ -65,11 +65,31 @@ class Fit:
 
     def stretch_ended_epoch(self, was: int, length: int) -> None:
         """Make an epoch that ended after `was` batches count as ended under a loader of another `length` too."""
-        combined, current = self._trainer.fit_loop._combined_loader, self._progress.current
-        if combined is not None and len(combined.flattened) == 1 and current.ready == was:
-            extra = min([length, *(combined.limits or ())]) - was
-            for counter in ("ready", "started", "processed", "completed"):
-                setattr(current, counter, getattr(current, counter) + extra)
+        if self._alone and self.taken == was:
+            self._count(min([length, *(self._combined.limits or ())]) - was)
+
+    def rejoin(self, step: int) -> None:
+        """Make an epoch that the Trainer is beginning start at `step`.
+
+        A checkpoint from the end of an epoch that `max_steps` or early stopping cut short has it start a new one.
+        """
+        if self._alone and not self.taken and step < self.steps:
+            self._count(step)
+            fetcher: Any = self._trainer.fit_loop._data_fetcher
+            fetcher.fetched += step
+
+    @property
+    def _combined(self) -> Any:
+        return self._trainer.fit_loop._combined_loader
+
+    @property
+    def _alone(self) -> bool:
+        return len(self._combined.flattened) == 1
+
+    def _count(self, extra: int) -> None:
+        current = self._progress.current
+        for counter in ("ready", "started", "processed", "completed"):
+            setattr(current, counter, getattr(current, counter) + extra)
 
     def keep(self, cursor: Cursor) -> None:
         _CURSORS.setdefault(self._trainer, {})[self._slot] = cursor

@@ -164,6 +164,8 @@ class TrainingLoader(Loader):
         if fit is None:
             steps, first = len(order), last.step if self._resuming and last.mid_epoch else 0
         else:
+            if self._resuming and last.mid_epoch:
+                fit.rejoin(last.step)
             # The Trainer's count rules, since only it knows which batches its checkpoint holds as trained.
             steps, first = int(min(len(order), fit.steps)), fit.taken % len(order)
             if fit.taken >= fit.steps:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.tuner import batch_size_scaling
 from pydantic import model_validator
 from pydantic_core import ArgsKwargs
 
@@ -23,7 +24,7 @@ from datamodules.core.fields import Backend, CommonFields, LoadingFields
 from datamodules.core.job import Batcher
 from datamodules.core.loader import Loader, TrainingLoader
 from datamodules.core.order import Order
-from datamodules.core.placement import Placement
+from datamodules.core.placement import Placement, callers
 from datamodules.core.samplers import Among, InOrder, Sampler, Shuffled, Windowed
 from datamodules.core.schema import Paths, checked_arguments, datamodule, primitive
 from datamodules.core.source import Source, Split
@@ -70,7 +71,7 @@ class DataModule(CommonFields, LightningDataModule):
         self._save_settings()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loaders": None}
+        return {**self.__dict__, "_loaders": None, "trainer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _loaders=WeakSet())
@@ -151,6 +152,9 @@ class DataModule(CommonFields, LightningDataModule):
             loader.close()
 
     def train_dataloader(self) -> TrainingLoader:
+        if any(callers(batch_size_scaling.__name__)):  # The Tuner doubles once past the split's size before it stops.
+            self.batch_size = min(self.batch_size, len(self.source("train")))
+            self._save_settings()
         snapshot = self._snapshot(for_loading=True)
         self._loaders.add(loader := TrainingLoader(snapshot, snapshot.source("train")))
         return loader

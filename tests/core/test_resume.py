@@ -71,6 +71,17 @@ def test_a_checkpoint_saved_by_hand_after_max_steps(tmp_path, stop, direct):
     assert resumed.trained + again.trained == unbroken[stop:]
 
 
+@pytest.mark.parametrize("validates", [0, 1.0])
+def test_the_stock_checkpoint_of_an_epoch_cut_short_loses_none_of_it(tmp_path, validates):
+    options = {"limit_val_batches": validates, "num_sanity_val_steps": 0}
+    unbroken = fit(NumbersDataModule(), max_steps=15, **options)[0].trained
+    first = fit(NumbersDataModule(), max_steps=4, enable_checkpointing=True, default_root_dir=tmp_path, **options)[1]
+    saver, path = SaveEverywhere(tmp_path, "on_train_batch_end"), first.checkpoint_callback.best_model_path
+    resumed = fit(NumbersDataModule(), checkpoint=path, max_steps=15, callbacks=[saver], **options)[0]
+    assert resumed.trained == unbroken[4:] and len(resumed.validated) == 2 * validates
+    assert fit(NumbersDataModule(), checkpoint=saver.saved[0][0], max_steps=15, **options)[0].trained == unbroken[5:]
+
+
 @pytest.mark.parametrize("step", [0, 3, 6, 7])
 def test_a_batch_that_crashed_is_trained_on_after_the_resume(tmp_path, step):
     class Crash(Callback):
