@@ -5,16 +5,18 @@ that the caller keeps alive.
 """
 
 import numpy as np
+from numba import literal_unroll
 from numpy.typing import NDArray
 
 from datamodules.core.jit import inlined, kernel
-from datamodules.imaging.host.simd import Pointer, add_scaled, copy, join, pointer, splat, store, store_quarters
+from datamodules.imaging.host.simd import Pointer, add_scaled, copy, join, pointer, prefetch, splat, store, store_quarters
 from datamodules.imaging.plan import CUBIC, EXTENT, FLIP, OFFSET, ORIGIN, SCALED, TRANSPOSE
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Pixels = NDArray[np.generic]
 _BAND = 4  # Output rows that share one pass over the horizontal weights.
+_USUAL_TAPS = tuple((0,) * taps for taps in range(1, 9))  # As lengths, which are constants to the compiler.
 
 
 @kernel
@@ -100,6 +102,17 @@ def _blend_columns(band: Floats, first: Ints, weights: Floats, taps: int, channe
             store_quarters(join(join(a, b), join(c, d)), target, x * channels + lead, gap)
 
 
+@inlined
+def _blend_band(band: Floats, first: Ints, weights: Floats, channels: int, into: Pixels) -> None:
+    """The usual filter lengths each get a loop of their own, which the compiler unrolls."""
+    taps = weights.shape[1]
+    for usual in literal_unroll(_USUAL_TAPS):
+        if channels == 3 and taps == len(usual):
+            _blend_columns(band, first, weights, len(usual), 3, into)
+    if channels != 3 or taps > len(_USUAL_TAPS):
+        _blend_columns(band, first, weights, taps, channels, into)
+
+
 @kernel
 def _transpose(picture: Pixels) -> None:
     for y in range(picture.shape[0]):
@@ -141,23 +154,18 @@ def _resample_one(plane: Ints, geometry: Ints, fill: Pixels, out: Pixels) -> Non
         return
     columns = (columns - leftmost) * channels
     band, finished = np.zeros((_BAND, count + 4), np.float32), np.empty((_BAND, covered + 4), out.dtype)
-    taps = across.shape[1]
     for y in range(top, bottom, _BAND):
         for j in range(min(_BAND, bottom - y)):
             row = y + j - top
+            if row + _BAND < len(rows):  # A crop's rows are too short for the processor to see them coming.
+                for ahead in range(rows[row + _BAND - 1], rows[row + _BAND]):
+                    for at in range(0, count * out.itemsize, 64):
+                        prefetch(source + (ahead + down.shape[1]) * source_step + at)
             stored = pointer(source + rows[row] * source_step, out)
             weights = pointer(down.ctypes.data + row * down.strides[0], down)
             line = pointer(band.ctypes.data + j * band.strides[0], band)
             _blend_rows(stored, pitch, count, weights, down.shape[1], line)
-        # The usual filter lengths get a loop of their own, which the compiler unrolls.
-        if channels == 3 and taps == 2:
-            _blend_columns(band, columns, across, 2, 3, finished)
-        elif channels == 3 and taps == 3:
-            _blend_columns(band, columns, across, 3, 3, finished)
-        elif channels == 3 and taps == 4:
-            _blend_columns(band, columns, across, 4, 3, finished)
-        else:
-            _blend_columns(band, columns, across, taps, channels, finished)
+        _blend_band(band, columns, across, channels, finished)
         for j in range(min(_BAND, bottom - y)):
             copy(finished.ctypes.data + j * finished.strides[0], target + (y + j) * target_step, covered * out.itemsize)
 

@@ -63,6 +63,18 @@ def copy(_: Any, source: Any, target: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])
+
+    return types.void(types.int64), emit
+
+
 @intrinsic(prefer_literal=True)
 def splat(_: Any, value: Any, lanes: Any) -> Any:
     """`value` in every lane."""
