@@ -1,5 +1,6 @@
 """Building blocks for workloads."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -49,13 +50,12 @@ def warmed(module: Any) -> Any:
 
 
 def _filling(module: Any) -> Iterator[Any]:
-    from datamodules.core.cache.space import Space
-
-    while True:
+    parent = module.cache_dir
+    for epoch in itertools.count():
+        module.cache_dir = parent / str(epoch)
         loader = module.train_dataloader()
         yield from loader
         loader.close()
-        Space(module.cache_settings()).clear()
 
 
 def stock(dataset: Dataset[Any], batch_size: int, **options: Any) -> Iterator[Any]:

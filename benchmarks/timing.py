@@ -3,6 +3,7 @@
 import importlib
 import logging
 import multiprocessing
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -66,6 +67,7 @@ class Runner:
             self.peak_bytes = max(self.peak_bytes, self._memory())
         self.rates.append(self._pipe.recv())
         self._signal("suspend")
+        os.sync()  # The next contender does not pay for this one's writes.
 
     def stop(self) -> None:
         self._signal("kill")

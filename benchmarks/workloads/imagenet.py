@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from benchmarks.contenders import CORES, dali_batches, ours, stock, textured
+from benchmarks.contenders import CORES, dali_batches, endless, ours, stock, textured
 from datamodules.imaging.recipe import IMAGENET_MEAN, IMAGENET_STD
 
 BATCH, SIZE, AREA, RATIO = 64, 224, (0.08, 1.0), (0.75, 1.25)
@@ -71,10 +72,38 @@ def _dali(data: Path, scratch: Path) -> Iterator[Any]:
     return dali_batches(pipeline())
 
 
+def _ffcv(data: Path, scratch: Path) -> Iterator[Any]:
+    """From a converted copy of raw pixels. Its resize is OpenCV's area filter."""
+    from ffcv import transforms
+    from ffcv.fields import IntField, RGBImageField
+    from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+    from ffcv.loader import Loader, OrderOption
+    from ffcv.writer import DatasetWriter
+    from torchvision.datasets import ImageFolder
+
+    path, fields = str(scratch / "raw.beton"), {"image": RGBImageField("raw"), "label": IntField()}
+    DatasetWriter(path, fields, page_size=1 << 26, num_workers=CORES).from_indexed_dataset(ImageFolder(data / "train"))
+    image = [
+        RandomResizedCropRGBImageDecoder((SIZE, SIZE), AREA, RATIO),
+        transforms.RandomHorizontalFlip(),
+        transforms.NormalizeImage(255 * np.array(IMAGENET_MEAN), 255 * np.array(IMAGENET_STD), np.float32),
+        transforms.ToTensor(),
+        transforms.ToTorchImage(),
+    ]
+    pipelines = {"image": image, "label": [IntDecoder(), transforms.ToTensor()]}
+    return endless(Loader(path, BATCH, CORES, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines))
+
+
+def _tenth_cached(data: Path, scratch: Path) -> Iterator[Any]:
+    sizes = (Image.open(path).size for path in (data / "train").glob("*/*"))
+    return ours("imagenet", "warm", cache_size=sum(3 * w * h for w, h in sizes) // 10, **_SETTINGS)(data, scratch)
+
+
 OURS = {
     "ours, cache warm": ours("imagenet", "warm", **_SETTINGS),
     "ours, cache off": ours("imagenet", "off", **_SETTINGS),
+    "ours, a tenth cached": _tenth_cached,
     "ours, cache filling": ours("imagenet", "filling", **_SETTINGS),
     "ours, backend=dali": ours("imagenet", "off", backend="dali", **_SETTINGS),
 }
-PEERS = {"DALI": _dali, "torchvision": _torchvision, "Albumentations": _albumentations}
+PEERS = {"FFCV raw": _ffcv, "DALI": _dali, "torchvision": _torchvision, "Albumentations": _albumentations}
