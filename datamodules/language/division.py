@@ -69,7 +69,7 @@ class Division:
         for each, roots in training:
             files = gather(roots, [], _files)
             whole = trained = self._part(each, files["train"], each.data_subset)
-            if files["val"] and not validation:
+            if files["val"] and not validation and not share:
                 val.append(self._part(each, files["val"], None))
             elif whole.prepared.source.labelled and not validation:
                 trained, held = self._hold_out(whole, share, seed)

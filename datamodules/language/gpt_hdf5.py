@@ -94,8 +94,6 @@ class GptHdf5DataModule(TokenDataModule):
 
     @property
     def roots(self) -> list[Path]:
-        if self.data_dir == DEMO:
-            return super().roots
         return [root for each in self._ingredients() for root in self._paths("data_dir", each.data_dir)]
 
     @property
@@ -104,8 +102,8 @@ class GptHdf5DataModule(TokenDataModule):
 
     def _paths(self, field: str, given: Paths) -> list[Path]:
         """Megatron names a pair of files by their common prefix."""
-        if given == DEMO:
-            return super().roots if self.data_dir == DEMO else self.existing(field, given)
+        if given == DEMO == self.data_dir:
+            return super().roots
         paths: list[str | Path] = []
         for each in given if isinstance(given, list) else [given]:
             pair = Path(f"{str(each).removesuffix('.idx')}.bin").expanduser()

@@ -1,4 +1,4 @@
-"""Text files, and JSON Lines files of documents."""
+"""Text files and JSON Lines files, tokenised once for a GPT."""
 
 import glob
 import gzip
@@ -130,7 +130,7 @@ class GptTextDataModule(TextDataModule):
             matched = [] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))
             # `**` matches a folder and also its files.
             found += [path for path in matched if path.is_file()] or matched or self.existing(field, each)
-        return found
+        return list(dict.fromkeys(found))
 
     def load_tokenizer(self) -> Tokenizer:
         if self.vocab_file is None:
@@ -141,6 +141,8 @@ class GptTextDataModule(TextDataModule):
     def build_source(self, split: Split) -> Windows:
         files = self.remember("files", self._files)
         own: Split = "train" if split == "train" else "test" if split != "val" and files["test"] else "val"
+        if split == "train" and files["train"][0].resolve() in {path.resolve() for path in files["val"]}:
+            log.warning("The training files are also validated on, so the validation loss says little.")
         store = self._store(files[own] or files["train"])
         everything = Ranges([(0, len(store.tokens))])
         if files["val"] or own == "test":
@@ -159,15 +161,15 @@ class GptTextDataModule(TextDataModule):
             "val": self.existing("val_metadata_files", self.val_metadata_files),
         }
         files |= {split: [path for each in paths for path in _listed(each)] for split, paths in lists.items() if paths}
-        for split, named in (("train", True), ("val", self.val_data_dir or self.val_metadata_files)):
-            if named and not files["train" if split == "train" else "val"]:
-                where = self.data_dir or self.metadata_files if split == "train" else named
+        named = self.val_data_dir or self.val_metadata_files
+        for where, found in ((self.data_dir or self.metadata_files, files["train"]), (named, files["val"])):
+            if where and not found:
                 raise MissingDataError(f"Found no text in {where}. Folders are searched for {', '.join(_ENDINGS)}.")
-        if files["train"] != files["val"]:  # Validation files may lie inside the training folder.
+        if self.val_fraction and not named:
+            files["val"] = []
+        if files["val"]:  # They may lie inside the training folder.
             apart = {path.resolve() for path in files["val"]}
             files["train"] = [path for path in files["train"] if path.resolve() not in apart] or files["train"]
-        if set(files["train"]) & set(files["val"]):
-            log.warning("The training files are also validated on, so the validation loss says little.")
         return files
 
     def _texts(self, folder: Path) -> list[Path]:

@@ -47,6 +47,7 @@ def read_notes(folder: Path) -> Notes:
     def number(name: str) -> int | None:
         value = recorded.get(name)
         value = value[0] if isinstance(value, list) and value else value
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         if value is not None and type(value) is not int:
             raise DataError(f"{name} in {path} must be a whole number, not {value!r}.")
         return value if value is not None and 0 <= value < 1 << 31 else None

@@ -20,6 +20,7 @@ from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError, MissingDataError, MissingDependencyError
 from datamodules.language.demo import demo_documents, write_demo_tokenizer
 from datamodules.language.ranges import Ranges
+from datamodules.language.splits import split_files
 from datamodules.language.store import Document, Sections, Store
 from datamodules.language.text import TextDataModule, Windows, column_text, in_blocks
 
@@ -27,6 +28,7 @@ _BUILDERS = {".jsonl": "json", ".ndjson": "json", ".txt": "text"} | {
     f".{name}": name for name in ("json", "csv", "parquet", "arrow")
 }
 _NOT_PASSED = {"cache_dir", "path", "revision", "split", "streaming", "token", "trust_remote_code"}
+_TOKENIZER_FILES = ("tokenizer", "special_tokens_map.", "added_tokens.", "vocab.", "merges.")
 _VALIDATION = ("validation", "val", "valid", "dev")
 
 
@@ -40,6 +42,18 @@ def _datasets() -> Any:
             "`datasets` before 4 runs scripts found among data. Run `pip install -U datasets`."
         )
     return datasets
+
+
+def _without_tokenizer(folder: Path) -> dict[str, list[str]] | None:
+    """Each split's files, if the library would otherwise take a tokenizer that lies among them for data."""
+    if not (folder / "tokenizer.json").exists():
+        return None
+
+    def find(place: Path) -> list[Path]:
+        paths = (place / name for name in find_files(place, [*_BUILDERS, ".gz"]))
+        return [path for path in paths if not path.name.startswith(_TOKENIZER_FILES)]
+
+    return {split: [glob.escape(str(path)) for path in paths] for split, paths in split_files(folder, find).items()}
 
 
 @datamodule
@@ -149,6 +163,7 @@ class HuggingFaceDataModule(TextDataModule):
             elif any((roots[0] / name).exists() for name in ("state.json", "dataset_dict.json")):
                 loaded = datasets.load_from_disk(str(roots[0]))
             else:
+                options["data_files"] = options["data_files"] or _without_tokenizer(roots[0])
                 loaded = datasets.load_dataset(str(roots[0]), **options)
         except Exception as error:  # Each format and each transport has errors of its own.
             kind = MissingDataError if isinstance(error, FileNotFoundError | ConnectionError) else DataError

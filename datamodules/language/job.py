@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from datamodules.core.dali import Runner, placed
@@ -137,4 +138,5 @@ class MappedJob(Job):
 
     def batch(self) -> Any:
         samples = [self._samples[row] for row in np.flatnonzero(self.kept).tolist()]
-        return default_collate(samples) if samples else {}
+        move = partial(torch.Tensor.to, device=self._batcher.transfer.device, non_blocking=True)
+        return tree_map_only(torch.Tensor, move, default_collate(samples)) if samples else {}

@@ -109,8 +109,7 @@ class TokenDataModule(DataModule):
         return {} if (size := self.vocab_size) is None else {"vocab_size": size}
 
     def prediction_writer(self, folder: Path) -> Callback:
-        self.with_index = True
-        return PredictionWriter(folder, self.source("predict"), self.text_tokenizer())
+        return PredictionWriter(self, folder)
 
     def plot(self, batch: Any, split: Split) -> "Figure":
         from datamodules.language.plot import plot_tokens  # noqa: PLC0415

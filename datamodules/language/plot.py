@@ -14,7 +14,7 @@ from datamodules.language.rows import IGNORED
 from datamodules.language.tokenizer import Tokenizer
 
 _FONT = FontProperties(family="DejaVu Sans Mono", size=8)
-_CHARACTER = 0.602 * 8 / 72  # That font's width, in inches.
+_CHARACTER = 0.64 * 8 / 72  # That font's width in inches, with room for rounding to pixels.
 _COLUMNS, _LINES, _LINE = 130, 5, 0.19
 _SCORED, _UNSCORED, _BOUNDARY = ("#dcebfa", "#f2f7fd"), ("#f8d9b4", "#fbe9d2"), "#b00020"
 
@@ -62,7 +62,7 @@ def plot_tokens(batch: Any, tokenizer: Tokenizer | None) -> Figure:
         marks = scored[row].tolist()
         positions = batch["position_ids"][row].tolist() if "position_ids" in batch else [1] * len(ids)
         cells = [
-            (texts[token], (_SCORED if marks[i] else _UNSCORED)[i % 2], positions[i] == 0 and marks[i])
+            (texts[token], (_SCORED if marks[i] else _UNSCORED)[i % 2], i > 0 and positions[i] == 0 and marks[i])
             for i, token in enumerate(ids)
         ]
         lines = list(_lines(cells))

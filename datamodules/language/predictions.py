@@ -1,63 +1,60 @@
 """Saving a language model's predictions."""
 
-import heapq
 import json
-from contextlib import ExitStack
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from datamodules.core.placement import current_placement
 from datamodules.errors import ConfigError
-from datamodules.language.source import TokenSource
-from datamodules.language.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from datamodules.language.module import TokenDataModule
 
 
 class PredictionWriter(Callback):
-    """Writes `predictions.jsonl`: for each sample, in order, its name and its row of what `predict_step` returns.
+    """Writes `predictions.jsonl` on rank 0: for each sample, in order, its name and its row of `predict_step`'s result.
 
     That is a dict of tensors, or one tensor. A `next_id` is also given as text.
     """
 
-    def __init__(self, folder: Path, source: TokenSource, tokenizer: Tokenizer | None) -> None:
-        self._folder, self._source, self._tokenizer = folder, source, tokenizer
+    def __init__(self, data: "TokenDataModule", folder: Path) -> None:
+        self._data, self._folder = data, folder
+        self._coming: Iterator[list[int]] = iter(())
+        self._rows: dict[int, dict[str, Any]] = {}
 
-    def _part(self, rank: int) -> Path:
-        return self._folder / f".rank{rank}.jsonl"
+    def _batches(self, trainer: Trainer) -> Iterator[list[int]]:
+        """Each batch's samples, without the rows that `pad_last` adds, so that batches need no index."""
+        source = self._data.source("predict")
+        for step in self._data.build_order(source, "predict", current_placement()).steps(0, 0):
+            skipped = getattr(trainer.predict_dataloaders, "skipped", {})
+            if kept := [index for index in step.indices.tolist() if not skipped or source.name(index) not in skipped]:
+                yield kept
 
     def on_predict_start(self, trainer: Trainer, model: LightningModule) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._part(trainer.global_rank).write_text("")
+        self._coming, self._rows = self._batches(trainer), {}
 
-    def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        model: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        outputs = outputs if isinstance(outputs, dict) else {"prediction": outputs}
-        if not all(getattr(values, "shape", ())[:1] == batch["index"].shape for values in outputs.values()):
+    def on_predict_batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, *_: Any, **__: Any) -> None:
+        outputs, indices = outputs if isinstance(outputs, dict) else {"prediction": outputs}, next(self._coming, [])
+        if not all(getattr(values, "ndim", 0) and len(values) >= len(indices) for values in outputs.values()):
             raise ConfigError("predict_step must return a tensor, or a dict of them, with a row for each sample.")
         columns = {name: values.tolist() for name, values in outputs.items()}
-        with self._part(trainer.global_rank).open("a", encoding="utf-8") as file:
-            for row, index in enumerate(batch["index"].tolist()):
-                if index < 0:
-                    continue
-                line = {"index": index, "name": self._source.name(index)} | {k: v[row] for k, v in columns.items()}
-                if self._tokenizer is not None and "next_id" in line:
-                    line["next_text"] = self._tokenizer.decode([columns["next_id"][row]])
-                file.write(json.dumps(line) + "\n")
+        for row, index in enumerate(indices):
+            self._rows[index] = {name: values[row] for name, values in columns.items()}
 
     def on_predict_end(self, trainer: Trainer, model: LightningModule) -> None:
-        trainer.strategy.barrier()
+        shares: list[Any] = [self._rows] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.gather_object(self._rows, shares if trainer.is_global_zero else None)
         if not trainer.is_global_zero:
             return
-        parts = [self._part(rank) for rank in range(trainer.world_size)]
-        with ExitStack() as stack, (self._folder / "predictions.jsonl").open("w", encoding="utf-8") as merged:
-            files = [stack.enter_context(part.open(encoding="utf-8")) for part in parts]
-            merged.writelines(heapq.merge(*files, key=lambda line: json.loads(line)["index"]))
-        for part in parts:
-            part.unlink()
+        source, tokenizer = self._data.source("predict"), self._data.text_tokenizer()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / "predictions.jsonl").open("w", encoding="utf-8") as file:
+            for index, row in sorted({index: row for share in shares for index, row in share.items()}.items()):
+                if tokenizer is not None and "next_id" in row:
+                    row["next_text"] = tokenizer.decode([row["next_id"]])
+                file.write(json.dumps({"index": index, "name": source.name(index), **row}) + "\n")

@@ -26,6 +26,8 @@ _TRAINING_ONLY = {
     *("persistent_workers", "prefetch_factor", "ra_sampler_num_repeat", "sampler", "short_sequence_prob", "shuffle"),
     *("shuffle_buffer", "shuffle_seed", "sort_files", "use_fast_dataloader", "use_worker_cache"),
 }
+# If only the evaluation section has one of these, it serves both.
+_SHARED = {"max_sequence_length", "pad_last", "vocab_size"}
 
 
 def _at(params: Any, place: str) -> Any:
@@ -90,7 +92,7 @@ def _validation(training: Section, evaluation: Section) -> dict[str, Any]:
                 added[f"val_{name}"] = value
         elif name == "global_batch_size" and not same:
             added["val_batch_size"] = value
-        elif name.startswith("val_") or (name == "pad_last" and value):
+        elif name.startswith("val_") or (name in _SHARED and not training.settings.get(name)):
             added[name] = value
         elif not same and name not in _TRAINING_ONLY:
             raise ConfigError(

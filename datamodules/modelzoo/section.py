@@ -77,12 +77,15 @@ class Section(NamedTuple):
             _adapt_tokens(name, settings, model)
         else:
             _adapt_pictures(name, settings, model)
+        if settings.get("data_dir") == "demo" and "val_fraction" not in given:
+            settings.pop("val_fraction", None)
         return cls(place, name, None if name in _ONE_SPLIT else given.get("split"), settings, fields)
 
     @property
     def names_validation(self) -> bool:
         """Whether, as an evaluation section, its `data_dir` is `val_data_dir` even where training has the same."""
-        return self.preset in _ONE_SPLIT or self.preset == "smallnorb"  # Which then evaluates on its test files.
+        # smallNORB then evaluates on its test files.
+        return self.preset in {*_ONE_SPLIT, "smallnorb"} and self.settings.get("data_dir") != "demo"
 
     def for_evaluation(self) -> dict[str, Any]:
         """Settings whose validation split is this section's data."""
@@ -116,5 +119,3 @@ def _adapt_pictures(name: str, settings: dict[str, Any], model: Mapping[str, Any
         settings["augment_data"] = False
     elif settings.get("augment_data", True) is True:
         settings["augment_data"] = "modelzoo"
-    if name == "hdf5_segmentation":
-        settings.setdefault("val_fraction", 0)

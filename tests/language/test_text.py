@@ -175,6 +175,13 @@ def test_eli5_joins_answers_separates_rows_and_holds_out_as_the_library_does(eli
     assert set(tmp_path.rglob("*")) == before
 
 
+def test_a_tokenizer_among_the_rows_is_not_data(eli5):
+    pytest.importorskip("datasets")
+    tokenizer = write_demo_tokenizer(eli5[1])
+    labels = trained("eli5", eli5[1], max_rows=2)["labels"]
+    assert tokenizer.decode(labels[labels != -100].tolist()) == "a0 b0<|endoftext|>a1 b1<|endoftext|>"
+
+
 def test_a_datasets_own_splits_and_edits_are_followed(eli5):
     pytest.importorskip("datasets")
     _, folder, tokenizer = eli5

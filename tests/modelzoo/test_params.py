@@ -77,7 +77,7 @@ def test_one_module_trains_and_validates_on_the_two_sections_subsets(tmp_path):
 
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_every_processor_gives_modelzoos_batches(processor):
-    section = {"data_processor": processor, "data_dir": demo(processor), "batch_size": 2, "num_workers": 0}
+    section = {"data_processor": processor, "data_dir": "demo", "batch_size": 2, "num_workers": 0}
     params = {"train_input": section, "eval_input": section, "model": {"loss": "ssce", "mixed_precision": True}}
     loaders = train_input_dataloader(params), eval_input_dataloader(params), module_for(params).val_dataloader()
     for loader, integer in zip(loaders, (torch.int32, torch.int32, torch.int64), strict=True):
