@@ -159,8 +159,6 @@ class SmallNORBDataModule(ClassificationDataModule):
         return super().model_arguments() | {"channels": len(_CAMERAS[self.camera])}
 
     def build_source(self, split: Split) -> SmallNORB:
-        if self.val_roots and self.val_fraction:
-            raise ConfigError("Set val_data_dir or val_fraction, not both.")
         if len(self.roots) > 1 or len(self.val_roots) > 1:
             raise ConfigError("smallNORB is one set of files. Give one folder.")
         given = self.val_roots if split == "val" else []

@@ -74,6 +74,8 @@ def read_solution(path: Path, classes: Sequence[str]) -> dict[str, int]:
     numbers = _numbers([name for _, _, objects in rows for name in objects], classes)
     labels: dict[str, int] = {}
     for line, image, objects in rows:
+        if not image:
+            raise DataError(f"{path}, line {line}: ImageId is empty.")
         for name in objects:
             if name not in numbers:
                 raise DataError(f"{path}, line {line}: '{name}' is not one of the training classes.")
@@ -140,8 +142,6 @@ class FolderDataModule(LabelledDataModule):
         return given or self._folders("val")
 
     def _fit(self, split: Split) -> Listing:
-        if self.val_roots and self.val_fraction:
-            raise ConfigError("Set val_data_dir or val_fraction, not both.")
         given = self._validation() if self.val_roots or self.val_fraction is None else []
         if given and split == "val":
             return self._list(given)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from albumentations.pytorch import ToTensorV2
+from lightning.pytorch import LightningModule
 from PIL import Image
 from torchvision import transforms as v1
 from torchvision.datasets import FakeData, ImageFolder
@@ -17,7 +18,7 @@ import datamodules
 from datamodules.classification import IndexableDataModule
 from datamodules.errors import ConfigError, DataError
 from datamodules.imaging.folders import Photographs
-from tests.support import first_batches, same, smooth_picture, write_photographs
+from tests.support import first_batches, quiet_trainer, same, smooth_picture, write_photographs
 
 STATISTICS = (0.1, 0.2, 0.3), (0.5, 0.6, 0.7)
 TRANSFORMS = {
@@ -174,3 +175,21 @@ def test_normalised_pictures_and_odd_targets_are_refused():
         IndexableDataModule(train=normalised, val=normalised).val_dataset[0]
     with pytest.raises(ValueError, match="sample 1 has the target 'cat'"):
         IndexableDataModule(train=(np.zeros((2, 4, 4)), [0, "cat"]))
+
+
+def test_evaluation_under_a_transform_leaves_out_what_it_cannot_read_and_predictions_keep_their_names(create, tmp_path):
+    class Corner(LightningModule):
+        def predict_step(self, batch):
+            image, _ = batch
+            return image[:, :2, 0, 0]
+
+    module = create(val_transform=v1.CenterCrop(1), on_error="skip", batch_size=2, mean=0, std=1 / 255)
+    files = sorted((module.data_dir / "val").glob("*/*"))
+    for path in files[1:4]:
+        path.write_bytes(b"damaged")
+    quiet_trainer(callbacks=[module.prediction_writer(tmp_path)]).predict(Corner(), module)
+    rows = [line.split(",") for line in (tmp_path / "predictions.csv").read_text().splitlines()[1:]]
+    assert len(rows) == 9
+    for name, _, _, score in rows:
+        centre = v1.CenterCrop(1)(Image.open(module.data_dir / "val" / name)).getpixel((0, 0))
+        assert float(score) == pytest.approx(max(centre[:2]), abs=1)

@@ -119,7 +119,12 @@ def test_a_flat_val_takes_kaggles_labels_and_a_flat_test_serves_predict(tmp_path
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("x_1,n01", "y_2.JPEG .* gives it no class"), ("x_1,n09", "line 2: 'n09'"), ("x_1,n01\nx_1,n02", "two different")],
+    [
+        ("x_1,n01", "y_2.JPEG .* gives it no class"),
+        ("x_1,n09", "line 2: 'n09'"),
+        (",n01", "ImageId is empty"),
+        ("x_1,n01\nx_1,n02", "two different"),
+    ],
 )
 def test_a_faulty_solution_file_is_named(tmp_path, rows, message):
     (tmp_path / "LOC_val_solution.csv").write_text(f"ImageId,PredictionString\n{rows}")
