@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageMode, ImageOps, PngImagePlugin, Unidentifi
 
 from datamodules.errors import DataError, DataModulesError
 from datamodules.imaging.jpeg import Jpeg, read_header
-from datamodules.imaging.png import GREY, PALETTE, RGB, decode_plain, png_header
+from datamodules.imaging.png import GREY, RGB, decode_plain, png_header
 from datamodules.imaging.source import Lazy, Pixels
 from datamodules.imaging.tiff import TIFF_STARTS, Tiff
 
@@ -105,7 +105,7 @@ class Decoder:
             if _content(path, 4) in TIFF_STARTS:
                 return self._turned(Tiff(path, reading, self.check_size))
             data = _content(path)
-            pixels = self._plain_png(data, path, GREY, RGB, PALETTE)
+            pixels = self._plain_png(data, path, GREY, RGB)
             if pixels is None and (png := png_header(data)) and png.bits == 16:
                 return self.bands(path)
             if pixels is None:

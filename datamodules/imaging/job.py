@@ -43,6 +43,8 @@ class Rendering:
     """For an epoch, a recipe for each view."""
     collate: Callable[[Rendered], Any]
     normalization: Normalization
+    image_dtype: torch.dtype | None = None
+    """Where `collate` needs another type than the batch's own."""
     mask_fill: int = 255
     mask_dtype: torch.dtype = torch.int64
 
@@ -67,7 +69,7 @@ class ImageBatcher(Batcher):
         super().__init__(source, training=training, skip_errors=skip_errors)
         self.rendering, self.workers, self.transfer = rendering, workers, Transfer(device)
         self.reader = Reader(source, cache, keep_jpegs=self.decodes_jpegs)
-        self.image_finish = Finish(rendering.normalization, dtype, self.transfer)
+        self.image_finish = Finish(rendering.normalization, rendering.image_dtype or dtype, self.transfer)
         self.mask_finish = Finish(None, rendering.mask_dtype, self.transfer)
 
     def close(self) -> None:

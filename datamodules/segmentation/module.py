@@ -10,15 +10,13 @@ import torch
 from PIL import Image
 from pydantic import Field
 
-from datamodules.core.fields import Backend
-from datamodules.core.job import Batcher
 from datamodules.core.schema import Count, Positive, Share, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError
 from datamodules.imaging.batch import Batch, IndexedBatch, make_batch
 from datamodules.imaging.color import ColorJitter
 from datamodules.imaging.geometric import RandomCrop, RandomFlip, RandomTurn
-from datamodules.imaging.job import ImageBatcher, Rendered, Rendering
+from datamodules.imaging.job import Rendered, Rendering
 from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.recipe import Normalization, Recipe
 from datamodules.imaging.source import ImageSource, Pixels, white
@@ -158,17 +156,10 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
             recipes=partial(self._recipes, split),
             collate=partial(self._collate, source, split),
             normalization=self._normalization(source),
+            image_dtype=torch.float32 if self._standardises else None,  # Stored values can overflow 16-bit floats.
             mask_fill=0 if self.loss == "bce" else self.ignore_index,
             mask_dtype={"bce": self.float_dtype, "multilabel_bce": narrow}.get(self.loss, torch.int64),
         )
-
-    def build_batcher(
-        self, source: ImageSource, split: Split, backend: Backend, device: torch.device, workers: int
-    ) -> Batcher:
-        batcher = super().build_batcher(source, split, backend, device, workers)
-        if self._standardises and isinstance(batcher, ImageBatcher):
-            batcher.image_finish.dtype = torch.float32  # Stored values can overflow 16-bit floats. `_collate` casts.
-        return batcher
 
     def _recipes(self, split: Split, epoch: int) -> list[Recipe]:
         if split != "train":
