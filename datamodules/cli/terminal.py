@@ -1,5 +1,6 @@
 """What the commands print."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,11 @@ def printable(text: str) -> str:
 
 
 def say(text: str = "") -> None:
-    print(printable(text), flush=True)
+    try:
+        print(printable(text), flush=True)
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
 
 
 def progress(items: Iterable[T], total: int, label: str) -> Iterable[T]:
