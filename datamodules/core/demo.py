@@ -14,10 +14,10 @@ DEMO = "demo"
 
 
 def demo_folder(write: Callable[[Path], None]) -> Path:
-    """The folder that the method `write` fills, generated at first need and again when that method's file changes."""
-    code = b""
+    """The folder that the method `write` fills, at first need and again when the code that draws it changes."""
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("*/demo.py")))
     with suppress(OSError, TypeError):  # Defined in a notebook.
-        code = Path(inspect.getfile(write)).read_bytes()
+        code += Path(inspect.getfile(write)).read_bytes()
     name = f"{write.__qualname__.split('.')[-2]}-{hashlib.sha256(code).hexdigest()[:8]}"
     try:
         folder = private_folder(default_parent(), "datamodules-demo") / name

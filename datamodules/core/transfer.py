@@ -1,5 +1,6 @@
 """Host memory for batches, and their way to a CUDA device."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,6 +11,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from datamodules.core.buffers import BufferPool
+from datamodules.core.job import Batcher, Job
+from datamodules.core.order import Step
 
 
 @cache
@@ -57,3 +60,35 @@ class Transfer:
         if self.cuda:
             for tensor in tensors:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
+
+
+class TransferJob(Job):
+    """A job that collates on the batch's device: for CUDA on the consumer's stream, else in the background."""
+
+    def __init__(self, batcher: Batcher, step: Step, transfer: Transfer) -> None:
+        super().__init__(batcher, step)
+        self._transfer = transfer
+        self._staged: Any = None
+
+    @abstractmethod
+    def parts(self) -> dict[Any, Any]:
+        """By name, arrays or device tensors with a row for each sample. The job keeps no other hold on them."""
+
+    @abstractmethod
+    def collate(self, tensors: dict[Any, torch.Tensor]) -> Any:
+        """The batch, from the parts' kept rows and their `indices`."""
+
+    def stage(self) -> None:
+        parts = self.parts() | {"indices": self.indices}
+        if not self.kept.all():
+            with self._transfer.side_stream():
+                parts = {name: part[self.kept] for name, part in parts.items()}
+        tensors = dict(zip(parts, self._transfer.upload(*parts.values()), strict=True))
+        self._staged = tensors if self._transfer.cuda else self.collate(tensors)
+
+    def batch(self) -> Any:
+        staged, self._staged = self._staged, None
+        if not self._transfer.cuda:
+            return staged
+        self._transfer.claim(*staged.values())
+        return self.collate(staged)

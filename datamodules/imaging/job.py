@@ -11,9 +11,9 @@ import torch
 from numpy.typing import DTypeLike
 
 from datamodules.core.cache import CacheSettings
-from datamodules.core.job import Batcher, Job
+from datamodules.core.job import Batcher
 from datamodules.core.order import Step
-from datamodules.core.transfer import Transfer
+from datamodules.core.transfer import Transfer, TransferJob
 from datamodules.errors import ConfigError
 from datamodules.imaging.canvas import Canvas, Finish
 from datamodules.imaging.host.geometry import gather
@@ -76,16 +76,15 @@ class ImageBatcher(Batcher):
         self.reader.close()
 
 
-class ImageJob(Job):
+class ImageJob(TransferJob):
     def __init__(self, batcher: ImageBatcher, step: Step) -> None:
-        super().__init__(batcher, step)
+        super().__init__(batcher, step, batcher.transfer)
         self.batcher, self.source = batcher, batcher.reader.source
         self.recipes = batcher.rendering.recipes(step.epoch)
         self.canvases: dict[int | None, Canvas] = {}
         """By view; None for the masks."""
         self._first: dict[int, tuple[tuple[int, int], int]] = {}
         self._lock = threading.Lock()
-        self._staged: Any = None
 
     @abstractmethod
     def render(self, group: Group, plans: list[Plan]) -> None:
@@ -133,7 +132,7 @@ class ImageJob(Job):
                 self.nbytes += self.canvases[name].array.nbytes
             return self.canvases[name]
 
-    def stage(self) -> None:
+    def parts(self) -> dict[Any, Any]:
         stored, labels = self.source.mask_dtype, self.source.labels
         if self.kept.any():
             views = self.staged_views()
@@ -142,24 +141,16 @@ class ImageJob(Job):
             self.canvases.clear()
             self.plans(slice(0, 1), np.array([[256, 256]]))
             views = [self.canvas(view).array for view in range(len(self.recipes))]
-        parts: dict[int | str, Any] = {**dict(enumerate(views)), "indices": self.indices}
+        parts: dict[Any, Any] = dict(enumerate(views))
         if stored is not None:
             parts["mask"] = self._canvas(None, 0, 1, stored, self.batcher.mask_finish).array
         if labels is not None:
             parts["labels"] = labels[self.indices]
         self.canvases.clear()
-        if not self.kept.all():
-            parts = {name: part[self.kept] for name, part in parts.items()}
-        tensors = dict(zip(parts, self.batcher.transfer.upload(*parts.values()), strict=True))
-        self._staged = tensors if self.batcher.transfer.cuda else self._collate(tensors)
+        return parts
 
-    def batch(self) -> Any:
-        staged, self._staged = self._staged, None
-        return self._collate(staged) if self.batcher.transfer.cuda else staged
-
-    def _collate(self, tensors: dict[int | str, torch.Tensor]) -> Any:
+    def collate(self, tensors: dict[Any, torch.Tensor]) -> Any:
         batcher = self.batcher
-        batcher.transfer.claim(*tensors.values())
         views = [batcher.image_finish.deliver(tensors[view]) for view in range(len(self.recipes))]
         mask = batcher.mask_finish.deliver(tensors["mask"]) if "mask" in tensors else None
         return batcher.rendering.collate(Rendered(views, mask, tensors.get("labels"), tensors["indices"], self.step))

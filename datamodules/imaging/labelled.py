@@ -49,11 +49,6 @@ class LabelledDataModule(ImageDataModule):
         default=None, description="How often each training sample trains, relative to the others of its class."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.val_data_dir is not None and self.val_fraction:
-            raise ConfigError("Set val_data_dir or val_fraction, not both.")
-
     @property
     def class_names(self) -> list[str]:
         raise NotImplementedError

@@ -43,11 +43,6 @@ class SegmentationBase(DataModule):
         "1, for two classes. `multilabel_bce`: float one-hot, all zero where nothing is scored.",
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.val_data_dir is not None and self.val_fraction:
-            raise ConfigError("Set val_data_dir or val_fraction, not both.")
-
     # Classes.
 
     @property

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from datamodules.core.cache import CacheSettings
 from datamodules.core.dali import Runner, placed
 from datamodules.core.jit import kernel
-from datamodules.core.job import Batcher, Job
+from datamodules.core.job import Batcher
 from datamodules.core.order import Step
-from datamodules.core.transfer import Transfer
+from datamodules.core.transfer import Transfer, TransferJob
 from datamodules.errors import DataError
 from datamodules.imaging.reader import Reader
 from datamodules.imaging.source import ImageSource, Pixels
@@ -83,9 +83,9 @@ class Cutting:
     """For labels that stay on the host. Others travel as bytes."""
 
 
-class VolumeJob(Job):
+class VolumeJob(TransferJob):
     def __init__(self, batcher: "VolumeBatcher", step: Step) -> None:
-        super().__init__(batcher, step)
+        super().__init__(batcher, step, batcher.transfer)
         self.batcher, self.source = batcher, batcher.reader.source
         source, transfer = self.source, batcher.transfer
         # Whole volumes are padded to the largest in the batch.
@@ -132,27 +132,15 @@ class VolumeJob(Job):
             void, one, zero = np.array([[VOID], [1], [0]], np.uint8)
             _cut(mask.reshape(*shape, 1), corner, mirror, void, one, zero, self._mask[row])
 
-    def stage(self) -> None:
-        batcher, upload = self.batcher, self.batcher.transfer.upload
-        if batcher.dali:
-            (image,) = batcher.dali(len(self), {"volume": self._image, "scale": self._scale, "shift": self._shift})
-        else:
-            (image,) = upload(self._image)
-        tensors = [image, None if self._mask is None else upload(self._mask)[0], *upload(self.indices)]
+    def parts(self) -> dict[Any, Any]:
+        parts: dict[Any, Any] = {"image": self._image} | ({} if self._mask is None else {"mask": self._mask})
+        if (dali := self.batcher.dali) is not None:
+            (parts["image"],) = dali(len(self), {"volume": self._image, "scale": self._scale, "shift": self._shift})
         del self._image, self._mask
-        self._staged: Any = tensors if batcher.transfer.cuda else self._collate(tensors)
+        return parts
 
-    def batch(self) -> Any:
-        staged, self._staged = self._staged, None
-        if not self.batcher.transfer.cuda:
-            return staged
-        self.batcher.transfer.claim(*(tensor for tensor in staged if tensor is not None))
-        return self._collate(staged)
-
-    def _collate(self, tensors: list[Any]) -> Any:
-        if not self.kept.all():
-            tensors = [None if tensor is None else tensor[torch.from_numpy(self.kept)] for tensor in tensors]
-        return self.batcher.cutting.collate(*tensors)
+    def collate(self, tensors: dict[Any, torch.Tensor]) -> Any:
+        return self.batcher.cutting.collate(tensors["image"], tensors.get("mask"), tensors["indices"])
 
 
 def normalising_graph() -> Any:

@@ -9,7 +9,17 @@ from numba import literal_unroll
 from numpy.typing import NDArray
 
 from datamodules.core.jit import inlined, kernel
-from datamodules.imaging.host.simd import Pointer, add_scaled, copy, join, pointer, prefetch, splat, store, store_quarters
+from datamodules.imaging.host.simd import (
+    Pointer,
+    add_scaled,
+    copy,
+    join,
+    pointer,
+    prefetch,
+    splat,
+    store,
+    store_quarters,
+)
 from datamodules.imaging.plan import CUBIC, EXTENT, FLIP, OFFSET, ORIGIN, SCALED, TRANSPOSE
 
 Ints = NDArray[np.int64]
