@@ -37,7 +37,15 @@ class PredictionWriter(Callback):
     def on_predict_start(self, trainer: Trainer, model: LightningModule) -> None:
         self._coming, self._rows = self._batches(trainer), {}
 
-    def on_predict_batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, *_: Any, **__: Any) -> None:
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        model: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
         outputs, indices = outputs if isinstance(outputs, dict) else {"prediction": outputs}, next(self._coming, [])
         if not all(getattr(values, "ndim", 0) and len(values) >= len(indices) for values in outputs.values()):
             raise ConfigError("predict_step must return a tensor, or a dict of them, with a row for each sample.")
