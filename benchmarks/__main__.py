@@ -45,10 +45,10 @@ def run(workload: str, data: Path | None, only: str, rounds: int, seconds: float
                 (own := scratch / str(number)).mkdir()
                 runners[name] = Runner(workload, name, data, own)
                 stack.callback(runners[name].stop)
-        for _ in range(rounds):
+        for turn in range(rounds + 1):  # The first is not counted: the system may have paged out an idle one's files.
             for runner in runners.values():
                 if runner.missing is None:
-                    runner.round(seconds)
+                    runner.round(seconds, counted=turn > 0)
         return _table(title, runners, list(module.PEERS))
 
 

@@ -60,12 +60,12 @@ class Runner:
         self.missing: str | None = self._pipe.recv()
         self._signal("suspend")
 
-    def round(self, seconds: float) -> None:
+    def round(self, seconds: float, *, counted: bool) -> None:
         self._signal("resume")
         self._pipe.send(seconds)
         while not self._pipe.poll(0.5):
             self.peak_bytes = max(self.peak_bytes, self._memory())
-        self.rates.append(self._pipe.recv())
+        self.rates += [self._pipe.recv()] * counted
         self._signal("suspend")
         os.sync()  # The next contender does not pay for this one's writes.
 

@@ -66,6 +66,13 @@ def _albumentations(data: Path, scratch: Path) -> Iterator[Any]:
     return stock(dataset, BATCH)
 
 
+def _lightly(data: Path, scratch: Path) -> Iterator[Any]:
+    from lightly.transforms import SimCLRTransform
+    from torchvision.datasets import ImageFolder
+
+    return stock(ImageFolder(data / "train", SimCLRTransform(SIZE)), BATCH)
+
+
 def _dali(data: Path, scratch: Path) -> Iterator[Any]:
     from nvidia.dali import fn, pipeline_def, types
 
@@ -95,4 +102,4 @@ OURS = {
     "ours, cache off": ours("simclr", "off", **_SETTINGS),
     "ours, backend=dali": ours("simclr", "off", backend="dali", **_SETTINGS),
 }
-PEERS = {"DALI": _dali, "torchvision": _torchvision, "Albumentations": _albumentations}
+PEERS = {"DALI": _dali, "torchvision": _torchvision, "Albumentations": _albumentations, "lightly": _lightly}

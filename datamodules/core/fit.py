@@ -1,4 +1,4 @@
-"""A training loader's view of the `Trainer.fit` that uses it. All use of Lightning's private state is here."""
+"""A training loader's view of the `Trainer.fit` that uses it. It rests on Lightning's private state."""
 
 from typing import Any
 from weakref import WeakKeyDictionary

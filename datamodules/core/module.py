@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from weakref import WeakSet
@@ -129,7 +129,7 @@ class DataModule(Ordering, LightningDataModule):
 
     def prepare_data(self) -> None:
         """Generate the demo data, or see that the user's is there."""
-        _ = self._snapshot().roots
+        _ = self.snapshot().roots
 
     def setup(self, stage: str | None = None) -> None:
         """Find the stage's samples. A second call looks at the files again."""
@@ -140,7 +140,7 @@ class DataModule(Ordering, LightningDataModule):
         self._was_set_up = True
         self._save_settings()
         for split in _STAGES[stage]:
-            self._snapshot(for_loading=True).source(split)
+            self.snapshot(for_loading=True).source(split)
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in list(self._loaders):
@@ -150,13 +150,13 @@ class DataModule(Ordering, LightningDataModule):
         if any(callers(batch_size_scaling.__name__)):  # The Tuner doubles once past the split's size before it stops.
             self.batch_size = min(self.batch_size, len(self.source("train")))
             self._save_settings()
-        snapshot = self._snapshot(for_loading=True)
+        snapshot = self.snapshot(for_loading=True)
         self._loaders.add(loader := TrainingLoader(snapshot, snapshot.source("train")))
         return loader
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """An empty list, which Lightning takes for none, if there is no validation data."""
-        return self._loader("val") if len(self._snapshot().source("val")) else []
+        return self._loader("val") if len(self.snapshot().source("val")) else []
 
     def test_dataloader(self) -> Loader:
         return self._loader("test")
@@ -165,14 +165,14 @@ class DataModule(Ordering, LightningDataModule):
         return self._loader("predict")
 
     def _loader(self, split: Split) -> Loader:
-        snapshot = self._snapshot(for_loading=True)
+        snapshot = self.snapshot(for_loading=True)
         self._loaders.add(loader := Loader(snapshot, split, snapshot.source(split)))
         return loader
 
     def show(self, split: Split = "train", count: int = 8, epoch: int = 0) -> "Figure":
         """Draw the first `count` samples of an epoch, as the model gets them."""
         sizes = {"batch_size": count, "global_batch_size": None, "val_batch_size": None, "drop_last": False}
-        snapshot = self._snapshot(for_loading=True, use_worker_cache=False, num_workers=0, **sizes)
+        snapshot = self.snapshot(for_loading=True, use_worker_cache=False, num_workers=0, **sizes)
         if split == "train":
             (training := TrainingLoader(snapshot, snapshot.source(split))).set_epoch(epoch)
         loader = training if split == "train" else Loader(snapshot, split, snapshot.source(split))
@@ -201,7 +201,7 @@ class DataModule(Ordering, LightningDataModule):
         if self._datasets[0] != (settings := repr(self.settings())):
             self._datasets = settings, {}
         if split not in self._datasets[1]:
-            snapshot = self._snapshot()
+            snapshot = self.snapshot()
             self._datasets[1][split] = Samples(snapshot, split, snapshot.source(split))
         return self._datasets[1][split]
 
@@ -238,6 +238,15 @@ class DataModule(Ordering, LightningDataModule):
         """The same for `val_data_dir`; empty if that is not set."""
         return self.existing("val_data_dir", self.val_data_dir)
 
+    def output_folder(self, folder: str | Path, setting: str = "the output") -> Path:
+        """`folder`, unless it lies among the data, where what is written could pass for a sample or a label."""
+        folder = Path(folder).expanduser().absolute()
+        with suppress(MissingDataError):  # `data_dir` names a dataset on a hub.
+            for root in (*self.roots, *self.val_roots):
+                if folder.resolve().is_relative_to(root.resolve()):
+                    raise ConfigError(f"{folder} is inside the dataset {root}. Set {setting} to a place outside it.")
+        return folder
+
     @staticmethod
     def existing(field: str, paths: Paths | None) -> list[Path]:
         """The absolute paths in a field's value. One that is missing or listed twice is an error."""
@@ -269,7 +278,7 @@ class DataModule(Ordering, LightningDataModule):
         size = int(self.cache_size) if isinstance(self.cache_size, int) else None
         return CacheSettings.outside([*self.roots, *self.val_roots], self.cache_dir, size)
 
-    def _snapshot(self, *, for_loading: bool = False, **loading: Any) -> Self:
+    def snapshot(self, *, for_loading: bool = False, **loading: Any) -> Self:
         """A validated copy, so that a loader is not affected by fields that change later."""
         snapshot = type(self)(**self.settings() | loading)
         found = self._memory()

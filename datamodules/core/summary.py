@@ -78,7 +78,7 @@ def _row(tag: str, cells: list[list[str]]) -> str:
 
 
 def _details(module: DataModule) -> Iterator[str]:
-    module = module._snapshot(use_worker_cache=False)
+    module = module.snapshot(use_worker_cache=False)
     splits = _SPLITS if _may_look(module) else [split for split in _SPLITS if split in module._memory()]
     if not splits:
         yield "<p>Call <code>setup()</code> to see its splits.</p>"

@@ -1,5 +1,6 @@
 """The fast engine: a pool of threads works ahead on parts of the next batches."""
 
+import sys
 import threading
 import time
 import weakref
@@ -91,5 +92,6 @@ class ThreadStream:
 
     def close(self) -> None:
         # The collector may close an abandoned iterator on one of the pool's own threads, which cannot wait for itself.
-        self._pool.shutdown(wait=not threading.current_thread().name.startswith("datamodules"), cancel_futures=True)
+        if sys is not None and not sys.is_finalizing():
+            self._pool.shutdown(wait=not threading.current_thread().name.startswith("datamodules"), cancel_futures=True)
         self._pending.clear()

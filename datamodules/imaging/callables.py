@@ -2,38 +2,19 @@
 
 import copy
 import inspect
-import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from datamodules.core.generators import seed_generators
 from datamodules.errors import ConfigError
 from datamodules.imaging.source import Pixels
 
 Transform = Callable[..., Any]
 _V1, _V2, _ALBUMENTATIONS = "torchvision.transforms.", "torchvision.transforms.v2.", "albumentations."
-
-
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Whatever the block does to the global generators is undone."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(divmod(seed, 1 << 32))
-    torch.default_generator.manual_seed(seed)
 
 
 def _is_from(library: str, transform: Any) -> bool:

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from datamodules.core.generators import borrowed_generators, seed_generators
 from datamodules.core.job import Job
 from datamodules.core.keyed import key
 from datamodules.core.order import Step
 from datamodules.errors import ConfigError
-from datamodules.imaging.callables import Caller, Transform, borrowed_generators, seed_generators, statistics
+from datamodules.imaging.callables import Caller, Transform, statistics
 from datamodules.imaging.geometric import RandomCrop
 from datamodules.imaging.host.geometry import gather, resample
 from datamodules.imaging.job import ImageBatcher, Rendered

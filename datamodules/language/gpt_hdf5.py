@@ -147,9 +147,9 @@ class GptHdf5DataModule(TokenDataModule):
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """For a mixture, a loader for each source."""
-        if not isinstance(source := self._snapshot().source("val"), Chain):
+        if not isinstance(source := self.snapshot().source("val"), Chain):
             return super().val_dataloader()
-        loaders = [Loader(self._snapshot(for_loading=True), "val", part) for part in source.parts]
+        loaders = [Loader(self.snapshot(for_loading=True), "val", part) for part in source.parts]
         self._loaders.update(loaders)
         return loaders
 

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from datamodules.core.dali import Runner, placed
+from datamodules.core.generators import borrowed_generators, seed_generators
 from datamodules.core.job import Batcher, Job
 from datamodules.core.keyed import key
 from datamodules.core.order import Step
 from datamodules.core.transfer import Transfer
 from datamodules.errors import DataError
-from datamodules.imaging.callables import borrowed_generators, seed_generators
 from datamodules.language.rows import blank, plane_names
 from datamodules.language.shards import POOL
 from datamodules.language.source import TokenSource

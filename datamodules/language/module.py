@@ -125,6 +125,6 @@ class TokenDataModule(DataModule):
             "val_batch_size": None,
             "drop_last": False,
         }
-        copy = self._snapshot(shuffle=False, **plain, **whole)
+        copy = self.snapshot(shuffle=False, **plain, **whole)
         copy.batch_format, copy.pad_last = "modelzoo", False
         export_splits(copy, Path(folder).expanduser().absolute())

@@ -21,7 +21,7 @@ import xxhash
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from datamodules.core.cache.space import private_folder
+from datamodules.core.cache.space import TOKENS_FOLDER, private_folder
 from datamodules.core.keyed import key
 from datamodules.errors import DataError, DataModulesError
 from datamodules.language.shards import Handle, Layout, Shard, Shards, version
@@ -98,7 +98,7 @@ def open_store(parent: Path, subject: str, state: int, encoding: Encoding, read:
     """The tokens of what `read` gives. `subject` says what that is; when its `state` changes, the file is replaced."""
     name = f"{key(_FORMAT, subject, encoding.tokenizer.definition, repr(encoding[1:])):016x}"
     try:
-        path = private_folder(parent, "datamodules-tokens") / f"{name}.tokens"
+        path = private_folder(parent, TOKENS_FOLDER) / f"{name}.tokens"
         if store := _opened(path, state, encoding):
             return store
         with _waited_for(path.with_suffix(".lock")):

@@ -177,15 +177,7 @@ class SegmentationBase(DataModule):
 
     def stitcher(self, split: Split = "val") -> Stitcher:
         """What puts results for this split's patches back into whole pictures."""
-        return Stitcher(self._snapshot().source(split))
-
-    def output_folder(self, folder: str | Path) -> Path:
-        """`folder`, unless it lies among the data, where what is written could pass for labels."""
-        folder = Path(folder).expanduser().absolute()
-        for root in (*self.roots, *self.val_roots):
-            if folder.resolve().is_relative_to(root.resolve()):
-                raise ConfigError(f"{folder} is inside the dataset {root}. Choose a folder outside it.")
-        return folder
+        return Stitcher(self.snapshot().source(split))
 
     def prediction_writer(self, folder: Path) -> Callback:
         return PredictionWriter(self, folder)

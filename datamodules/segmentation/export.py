@@ -55,7 +55,7 @@ def export_hdf5(
     splits = list(splits)
     if examples_per_file < 1 or not set(splits) <= set(FOLDERS):
         raise ConfigError("examples_per_file must be at least 1, and splits must be among train, val and test.")
-    folder, snapshot = module.output_folder(folder), module._snapshot(mixed_precision=None)
+    folder, snapshot = module.output_folder(folder), module.snapshot(mixed_precision=None)
     for split in splits:
         if (folder / FOLDERS[split]).exists():
             raise ConfigError(f"{folder / FOLDERS[split]} exists. Remove it, or choose another folder.")

@@ -187,7 +187,7 @@ class SkmTeaDataModule(SegmentationBase):
         return super().show(split, count, epoch)
 
     def stitcher(self, split: Split = "val") -> Stitcher:
-        return Stitcher(self._snapshot().source(split), slices=self.slices)
+        return Stitcher(self.snapshot().source(split), slices=self.slices)
 
     def save_predictions(self, folder: Path, maps: Iterable[tuple[str, Pixels]]) -> None:
         """For each scan, a file of its name whose `labels` are class indices, with the axes of its echoes."""

@@ -123,6 +123,19 @@ def test_cache_lists_and_clears_all_but_what_is_open(cli, pictures):
     assert not list(Path("cache").rglob("*.shard"))
 
 
+def test_cache_lists_and_clears_tokenised_text(cli):
+    loader = datamodules.create("gpt_text", data_dir="demo", cache_dir="cache").val_dataloader()
+    assert "Tokenised text takes" in cli("cache", "cache_dir=cache")
+    cli("cache", "clear", "cache_dir=cache")
+    assert not list(Path("cache").rglob("*.tokens")) and len(list(loader)) == len(loader)
+
+
+def test_check_reads_a_mixture(cli):
+    source = datamodules.create("gpt_hdf5", data_dir="demo").roots[0] / "train"
+    halves = ",".join(f"{{data_dir:{source},weight:1,data_subset:'{part}'}}" for part in ("0-0.5", "0.5-1"))
+    assert "No faults found" in cli("check", "gpt_hdf5", f"data.mixture=[{halves}]")
+
+
 def test_bench_times_each_stage_and_leaves_no_cache(cli, pictures):
     text = cli("bench", *of(pictures), "seconds=0.02", "data.cache_dir=cache")
     assert re.search(r"as set +[1-9][\d,]* +[1-9]", text)

@@ -173,8 +173,8 @@ def test_clutter_links_and_an_extra_folder_change_nothing(tmp_path):
         return [*module.train_dataloader(), *module.val_dataloader()]
 
     clean, messy = write_photographs(tmp_path / "clean"), write_photographs(tmp_path / "messy" / "archive")
-    for name in ("train/.DS_Store", "train/a/._000.jpg", "train/a/Thumbs.db", "train/.ipynb_checkpoints/x.png",
-                 "train/a/.ipynb_checkpoints/x.png", "train/__MACOSX/a/x.jpg", "../__MACOSX/archive/train/a/x.jpg"):  # fmt: skip
+    clutter = [".DS_Store", "a/._000.jpg", "a/Thumbs.db", ".ipynb_checkpoints/x.png", "a/.ipynb_checkpoints/x.png"]
+    for name in [*(f"train/{name}" for name in clutter), "train/__MACOSX/a/x.jpg", "../__MACOSX/archive/train/a/x.jpg"]:
         (messy / name).parent.mkdir(parents=True, exist_ok=True)
         (messy / name).write_bytes(b"junk")
     shutil.rmtree(messy / "train/b")

@@ -5,6 +5,7 @@ from contextlib import closing
 from itertools import combinations
 
 import numpy as np
+from torch.utils._pytree import tree_leaves
 
 from datamodules.cli.commands.survey import Survey, survey
 from datamodules.cli.config.build import checked
@@ -61,8 +62,9 @@ def _first_batches(module: DataModule, surveys: dict[Split, Survey]) -> Iterator
     """Sound files may still not make a batch, as when their sizes differ."""
     for split in surveys:
         try:
-            with closing(getattr(module, f"{split}_dataloader")()) as loader:
-                next(iter(loader))
+            for loader in tree_leaves(getattr(module, f"{split}_dataloader")()):  # A mixture has one for each source.
+                with closing(loader):
+                    next(iter(loader))
         except DataModulesError as error:
             yield str(error)
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from datamodules.cli.config.build import checked
 from datamodules.cli.config.compose import Config
-from datamodules.cli.config.data import inspected, require_outside
+from datamodules.cli.config.data import inspected
 from datamodules.cli.config.grammar import Arguments
 from datamodules.cli.terminal import say
 from datamodules.core.module import DataModule
@@ -19,7 +19,7 @@ from datamodules.errors import ConfigError, DataModulesError
 def _output(config: Config, module: DataModule) -> Path:
     path = Path(str(config["output"])).expanduser().absolute()
     if not config.set_by_user("output"):
-        require_outside(module, "output", path)
+        module.output_folder(path, "output=")
     return path
 
 
@@ -50,7 +50,7 @@ def export(arguments: Arguments) -> None:
     module = inspected(config, allow_demo=False)
     if not hasattr(module, "export"):
         raise ConfigError(f"{type(module).__name__} has nothing to export: it reads its files as they are.")
-    require_outside(module, "output", folder := _output(config, module))
+    folder = module.output_folder(_output(config, module), "output=")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} is not an empty folder. Set output= to a new one.")
     try:

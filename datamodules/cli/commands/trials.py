@@ -32,7 +32,7 @@ class Trials:
     def _variant(self, warm: bool, changes: dict[str, Any]) -> DataModule:
         if warm:
             changes |= {"cache_dir": self._scratch, "cache_size": "auto", "overfit_num_batches": self._warm_batches}
-        return self._module._snapshot(for_loading=True, use_worker_cache=warm, **changes)
+        return self._module.snapshot(for_loading=True, use_worker_cache=warm, **changes)
 
     def rate(self, *, warm: bool, **changes: Any) -> float:
         """Samples a second, once the workers have started and what they made ahead is used up."""

@@ -1,6 +1,5 @@
 """The DataModule that a config asks for."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from datamodules.cli.terminal import say
 from datamodules.core.demo import DEMO
 from datamodules.core.module import DataModule
 from datamodules.core.schema import Whole, primitive
-from datamodules.errors import ConfigError, MissingDataError
+from datamodules.errors import ConfigError
 from datamodules.registry import names
 
 DEMO_NOTICE = "This is generated demo data, since no data was named. Set data.data_dir=DIR to use your own."
@@ -73,11 +72,3 @@ def inspected(config: Config, *, allow_demo: bool) -> DataModule:
         module.shuffle_seed = checked("seed", config["seed"], Whole)
     module.prepare_data()
     return module
-
-
-def require_outside(module: DataModule, key: str, path: Path) -> None:
-    """What is written among the data would pass for a sample or a class in the next run."""
-    with suppress(MissingDataError):  # `data_dir` names a dataset on a hub.
-        for root in (*module.roots, *module.val_roots):
-            if path.resolve().is_relative_to(root.resolve()):
-                raise ConfigError(f"{path} is inside the dataset {root}. Set {key}= to a place outside it.")

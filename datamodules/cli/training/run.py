@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from datamodules.cli.config.build import check_arguments, find, instantiate, parameters
 from datamodules.cli.config.checkpoint import LENGTH, Checkpoint, Record
 from datamodules.cli.config.compose import Config
-from datamodules.cli.config.data import DEMO_NOTICE, build_data, choose_demo, require_outside
+from datamodules.cli.config.data import DEMO_NOTICE, build_data, choose_demo
 from datamodules.cli.config.layers import TARGET, Tree
 from datamodules.cli.terminal import say
 from datamodules.cli.training.callbacks import KeepRecord, LastCheckpoint, Predictions, Stopped, metrics_line
@@ -131,7 +131,7 @@ def run(config: Config, *, print_only: bool) -> int:
     settings = config.resolved()
     folder = RunFolder.choose(label := config.choices["data"] or type(data).__name__, settings)
     if isinstance(data, DataModule) and not config.set_by_user("output_dir"):
-        require_outside(data, "output_dir", folder.path)
+        data.output_folder(folder.path, "output_dir=")
     record = Record.of(settings, config.choices, facts)
     trainer = build_trainer(settings["trainer"], folder, _callbacks(settings, record, folder, data))
     if not isinstance(model := instantiate(folder.placed(settings["model"]), "model"), LightningModule):

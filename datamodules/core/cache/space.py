@@ -23,6 +23,7 @@ from filelock import FileLock, Timeout
 from datamodules.core.machine import in_memory, usable_memory
 from datamodules.errors import ConfigError
 
+TOKENS_FOLDER = "datamodules-tokens"
 _LOCK_SECONDS = 10
 
 

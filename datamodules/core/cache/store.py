@@ -47,6 +47,7 @@ class RecordCache:
         self._shard_of = np.zeros(count, np.int32)  # Counts from 1; 0 for a record that no shard holds.
         self._addresses = np.zeros((count, ARRAYS), np.int64)  # 0 until verified.
         self._shards: list[tuple[Path, NDArray[np.uint8], int]] = []  # With the mapping's address.
+        self._missed = np.zeros(count, np.bool_)
         self._filling: dict[int, object] = {}
         self._seen: set[str] = set()
         self._lock = threading.Lock()
@@ -90,6 +91,8 @@ class RecordCache:
     def fill(self, record: int, stamp: Callable[[int], int], read: Callable[[], Arrays | None]) -> None:
         """Keep what `read` returns, unless the cache has no room or time for it, or another thread is at it."""
         claim = object()
+        self._writer.eager |= self._missed.item(record)  # Decoding a second time costs more than writing would have.
+        self._missed[record] = True
         if not self._writer.accepting or record in self._writer.unpublished or self._shard_of[record]:
             return
         if self._filling.setdefault(record, claim) is claim:

@@ -1,9 +1,12 @@
 """Filling the cache in the background."""
 
 import logging
+import os
+import sys
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,10 +23,17 @@ _IDLE_SECONDS = 5.0
 _RETRY_SECONDS = 30.0
 
 
+def _give_way() -> None:
+    if sys.platform == "linux":  # Elsewhere a priority belongs to the whole process.
+        with suppress(OSError):
+            os.nice(5)
+
+
 class Writer:
     """Writes offered records to shards on a thread of its own, which lives only while there is work.
 
-    It never makes a worker wait: a record that does not fit the queue is offered again in a later epoch.
+    It never makes a worker wait: a record that does not fit the queue is offered again in a later epoch. Until it
+    is `eager`, it also gives way to the workers where cores are short.
     """
 
     def __init__(self, space: Space, name: Path) -> None:
@@ -35,6 +45,8 @@ class Writer:
         self._drafted: list[int] = []
         self._queued_bytes, self._paused_until, self._hurry = 0, 0.0, False
         self.unpublished: set[int] = set()
+        self._polite = ThreadPoolExecutor(1, "datamodules-cache", _give_way)
+        self.eager = False
         self.published = 0
         """Counts shards, so that the reader knows when to look again."""
 
@@ -65,10 +77,11 @@ class Writer:
     def close(self) -> None:
         """Write and publish what has been offered, and take no more."""
         with self._changed:
-            self._paused_until, thread = float("inf"), self._thread
+            self._paused_until, self.eager, thread = float("inf"), True, self._thread
         self.hurry()
         if thread is not None and thread is not threading.current_thread():
             thread.join()
+        self._polite.shutdown(wait=False)
 
     def _run(self) -> None:
         while True:
@@ -105,7 +118,11 @@ class Writer:
                 break
             items.append(self._queue.popleft())
             taken = more
-        self._draft.add(items)
+        try:
+            waiting = None if self.eager else self._polite.submit(self._draft.add, items)
+        except RuntimeError:  # The interpreter is shutting down.
+            waiting = None
+        self._draft.add(items) if waiting is None else waiting.result()
         self._drafted += [record for record, _, _ in items]
         with self._changed:
             self._queued_bytes -= taken

@@ -30,9 +30,13 @@ def view_inputs(plan: Plan, corner: NDArray[np.int64] | None, pixels: PixelType)
     stop = np.clip(plan.offset + plan.shape, start + 1, plan.scaled)
     step, flip = plan.extent / plan.scaled, plan.flip.astype(np.bool_)
     before = np.where(flip, plan.offset + plan.shape - stop, start - plan.offset)
+    resized = ((plan.scaled != plan.extent) | (stop - start != plan.extent)).any(axis=1)
     filters = np.array([types.INTERP_LINEAR.value, types.INTERP_CUBIC.value], np.int32)
     inputs = {
-        "resized": ((plan.scaled != plan.extent) | (stop - start != plan.extent) | flip).any(axis=1),
+        "resized": resized,
+        "mirrored": flip.any(axis=1) & ~resized,
+        "vertical": flip[:, 0].astype(np.int32),
+        "horizontal": flip[:, 1].astype(np.int32),
         # A region that runs backwards is a flip at no cost.
         "from": (np.where(flip, stop, start) * step).astype(np.float32),
         "to": (np.where(flip, start, stop) * step).astype(np.float32),
@@ -64,6 +68,8 @@ def _view(picture: Any, fed: Inputs, effects: Effects, blueprint: Blueprint) -> 
         picture = fn.resize(
             picture, size=fed["size"], roi_start=fed["from"], roi_end=fed["to"], interp_type=kind, antialias=True
         )
+    if fed["mirrored"]:
+        picture = fn.flip(picture, vertical=fed["vertical"], horizontal=fed["horizontal"])
     if fed["padded"]:
         picture = fn.slice(
             picture,
