@@ -39,12 +39,16 @@ def ours(name: str, cache: str, **settings: Any) -> Contender:
 
 def warmed(module: Any) -> Any:
     """A training loader whose cache has taken all that it can."""
-    for epoch in range(3):
+    used = -1
+    for epoch in itertools.count():
         loader = module.train_dataloader()
         loader.set_epoch(epoch)
         for _ in loader:
             pass
         loader.close()
+        before, used = used, sum(path.stat().st_size for path in Path(module.cache_dir).rglob("*.shard"))
+        if used == before:
+            break
     os.sync()
     return module.train_dataloader()
 

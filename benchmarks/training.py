@@ -8,7 +8,6 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,7 @@ def _simclr(module: Any) -> LightningModule:
 # By workload: the model, and our module's settings for the batches of that workload's torchvision peer.
 SETUPS: dict[str, tuple[Callable[[Any], LightningModule], dict[str, Any]]] = {
     "imagenet": (_resnet50, {"batch_size": 256, "val_fraction": 0}),
-    "cityscapes": (_unet, {"batch_size": 8, "crop_shape": None, "scale_range": None}),
+    "cityscapes": (_unet, {"batch_size": 8, "crop_shape": None, "scale_range": None, "color_jitter": 0}),
     "simclr": (_simclr, {"batch_size": 128, "val_fraction": 0}),
 }
 
@@ -72,7 +71,7 @@ def run(name: str, data: Path | None, rounds: int, steps: int) -> None:
         off = datamodules.create(name, data_dir=data, use_worker_cache=False, **settings)
         resident = next(iter(warmed(warm).to("cuda")))
         contenders = {
-            "resident batch": lambda: repeat(resident),
+            "resident batch": lambda: [resident] * len(warm.train_dataloader()),
             "ours, cache warm": warm.train_dataloader,
             "ours, cache off": off.train_dataloader,
             "torchvision": lambda: workload.PEERS["torchvision"](

@@ -34,11 +34,13 @@ class Finish:
         """A canvas's uploaded array as the finished tensor. On CUDA that takes `on_host`'s work, bit for bit."""
         if not self.transfer.cuda:
             return pixels.to(self.dtype)
-        dtype = self.dtype if self._normalization is None else torch.float32
-        out = pixels.new_empty(pixels.permute(0, 3, 1, 2).shape, dtype=dtype).copy_(pixels.permute(0, 3, 1, 2))
-        if self._normalization is not None:
-            self.transfer.claim(self._scale, self._shift)
-            out.mul_(self._scale[:, None, None]).add_(self._shift[:, None, None])
+        planar = pixels.permute(0, 3, 1, 2)
+        if self._normalization is None:
+            return pixels.new_empty(planar.shape, dtype=self.dtype).copy_(planar)
+        self.transfer.claim(self._scale, self._shift)
+        planar = planar.float() if planar.dtype == torch.uint16 else planar  # torch has no arithmetic on it.
+        out = torch.mul(planar, self._scale[:, None, None], out=pixels.new_empty(planar.shape, dtype=torch.float32))
+        out.add_(self._shift[:, None, None])
         return out.to(self.dtype)
 
 

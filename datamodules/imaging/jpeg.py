@@ -13,6 +13,7 @@ from datamodules.errors import DataError
 from datamodules.imaging.source import Box, Pixels
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xE1
+_UNWRITTEN = b"\x01\xfe\x7f\xfe\x01" * 3  # Marks the last pixels, to show whether the decoder got that far.
 _CONTEXT_ROWS = 2  # Chroma is interpolated from the row below.
 # An orientation from 2 to 8, as a big-endian or a little-endian EXIF entry, or in XMP. Looking for these is much
 # quicker than parsing the metadata, and a false match, such as a thumbnail's, only takes the slower path.
@@ -69,14 +70,13 @@ class Jpeg:
         else:
             rows = self._header.height
         pixels = np.empty((rows, self._header.width, 3), np.uint8)
-        unwritten = (b"\x01\xfe\x7f\xfe\x01" * self._header.width)[: 3 * self._header.width]
-        last_row = pixels.data.cast("B")[-len(unwritten) :]
-        last_row[:] = unwritten
+        end = pixels.data.cast("B")[-len(_UNWRITTEN) :]
+        end[:] = _UNWRITTEN[: len(end)]
         try:
             simplejpeg.decode_jpeg(data, buffer=pixels)
         except ValueError as error:
             complaint = str(error)
-            if "extraneous bytes" in complaint and last_row.tobytes() != unwritten:
+            if "extraneous bytes" in complaint and end != _UNWRITTEN[: len(end)]:
                 return pixels, 0, 0  # Those are the rows that were left out.
             if "Corrupt JPEG" in complaint and "extraneous bytes" not in complaint:
                 raise DataError(f"Cannot decode {self._path}: {complaint}") from None

@@ -43,14 +43,15 @@ class Group:
         """The planes of the images or the masks, once lazy ones have been decoded as far as the plans need."""
         planes = self.planes[part]
         if lazy := np.flatnonzero(planes[:, 0] == 0).tolist():
-            boxes = needed(plans).tolist()
+            boxes, found = needed(plans).tolist(), []
             for row in lazy:
                 picture: Any = self.held[row][part]
                 pixels, top, left = picture.decode(tuple(boxes[row]))
                 self._owners.append(pixels)
                 # Where the whole picture would start, so that the plans' coordinates hold.
-                planes[row, 0] = pixels.ctypes.data - (top * pixels.shape[1] + left) * (pixels[0, 0].nbytes)
-                planes[row, 2] = pixels.shape[1]
+                _, width, channels = pixels.shape
+                found.append((pixels.ctypes.data - (top * width + left) * channels * pixels.itemsize, width))
+            planes[lazy, ::2] = found
         return np.ascontiguousarray(planes)
 
 

@@ -10,15 +10,19 @@ from numpy.typing import NDArray
 
 from datamodules.core.jit import inlined, kernel
 from datamodules.imaging.host.simd import (
+    PIXELS,
     Pointer,
     add_scaled,
+    backwards,
     copy,
     join,
+    load_rgb,
     pointer,
     prefetch,
     splat,
     store,
     store_quarters,
+    store_rgb,
 )
 from datamodules.imaging.plan import CUBIC, EXTENT, FLIP, OFFSET, ORIGIN, SCALED, TRANSPOSE
 
@@ -123,6 +127,21 @@ def _blend_band(band: Floats, first: Ints, weights: Floats, channels: int, into:
         _blend_columns(band, first, weights, taps, channels, into)
 
 
+@inlined
+def _mirror(source: Pointer, target: Pointer, width: int, channels: int) -> None:
+    if channels == 1:
+        for x in range(width):
+            target[x] = source[width - 1 - x]
+        return
+    done = width - width % PIXELS if channels == 3 else 0
+    for x in range(0, done, PIXELS):
+        red, green, blue = load_rgb(source, 3 * (width - PIXELS - x))
+        store_rgb(backwards(red), backwards(green), backwards(blue), target, 3 * x)
+    for x in range(done, width):
+        for c in range(channels):
+            target[x * channels + c] = source[(width - 1 - x) * channels + c]
+
+
 @kernel
 def _transpose(picture: Pixels) -> None:
     for y in range(picture.shape[0]):
@@ -157,10 +176,13 @@ def _resample_one(plane: Ints, geometry: Ints, fill: Pixels, out: Pixels) -> Non
     pitch, covered = plane[2] * channels, (right - left) * channels
     source, source_step = plane[0] + leftmost * channels * out.itemsize, pitch * out.itemsize
     target, target_step = np.int64(out.ctypes.data) + left * channels * out.itemsize, out.strides[0]
-    unscaled = geometry[EXTENT] == geometry[SCALED] and geometry[EXTENT + 1] == geometry[SCALED + 1]
-    if unscaled and not geometry[FLIP + 1]:
+    if geometry[EXTENT] == geometry[SCALED] and geometry[EXTENT + 1] == geometry[SCALED + 1]:
         for y in range(top, bottom):
-            copy(source + rows[y - top] * source_step, target + y * target_step, covered * out.itemsize)
+            old, new = source + rows[y - top] * source_step, target + y * target_step
+            if geometry[FLIP + 1]:
+                _mirror(pointer(old, out), pointer(new, out), right - left, channels)
+            else:
+                copy(old, new, covered * out.itemsize)
         return
     columns = (columns - leftmost) * channels
     band, finished = np.zeros((_BAND, count + 4), np.float32), np.empty((_BAND, covered + 4), out.dtype)
@@ -206,15 +228,18 @@ def gather(planes: Ints, geometry: Ints, fill: Pixels, out: Pixels) -> None:
         top, bottom, left, right = _pad(plan, fill, picture)
         for x in range(left, right):
             columns[x] = _nearest(plan, 1, width, x)
-        consecutive = plan[EXTENT + 1] == plan[SCALED + 1] and not plan[FLIP + 1]
+        unscaled = plan[EXTENT + 1] == plan[SCALED + 1]
         for y in range(top, bottom):
             source = planes[i, 0] + _nearest(plan, 0, height, y) * planes[i, 2] * out.itemsize
             target = np.int64(picture.ctypes.data) + y * picture.strides[0]
-            if consecutive:
+            if unscaled and plan[FLIP + 1]:
+                old, new = source + columns[right - 1] * out.itemsize, target + left * out.itemsize
+                _mirror(pointer(old, out), pointer(new, out), right - left, 1)
+            elif unscaled:
                 copy(source + columns[left] * out.itemsize, target + left * out.itemsize, (right - left) * out.itemsize)
             else:
-                old, new = pointer(source, out), pointer(target, out)
+                stored, line = pointer(source, out), pointer(target, out)
                 for x in range(np.uint64(left), np.uint64(right)):
-                    new[x] = old[columns[x]]
+                    line[x] = stored[columns[x]]
         if plan[TRANSPOSE]:
             _transpose(picture)

@@ -112,6 +112,16 @@ def join(_: Any, low: Any, high: Any) -> Any:
     return Vector(2 * low.lanes)(low, high), emit
 
 
+@intrinsic
+def backwards(_: Any, vector: Any) -> Any:
+    """The lanes in reverse order."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[0], list(reversed(range(vector.lanes))))
+
+    return vector(vector), emit
+
+
 def _from_floats(context: Any, builder: Any, value: Any, target: Any) -> Any:
     """Integers round and saturate."""
     if not isinstance(target.dtype, types.Integer):
