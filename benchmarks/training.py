@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.data import DataLoader
 
 import datamodules
 from benchmarks.contenders import warmed
@@ -71,7 +72,7 @@ def run(name: str, data: Path | None, rounds: int, steps: int) -> None:
         off = datamodules.create(name, data_dir=data, use_worker_cache=False, **settings)
         resident = next(iter(warmed(warm).to("cuda")))
         contenders = {
-            "resident batch": lambda: [resident] * len(warm.train_dataloader()),
+            "resident batch": lambda: DataLoader([resident] * len(warm.train_dataloader()), batch_size=None),
             "ours, cache warm": warm.train_dataloader,
             "ours, cache off": off.train_dataloader,
             "torchvision": lambda: workload.PEERS["torchvision"](

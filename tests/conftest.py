@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test processes share the cores, and idle OpenMP threads spin.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 

@@ -146,16 +146,16 @@ class ClassWriter(RowWriter):
 
     def __init__(self, data: ClassificationDataModule, folder: Path) -> None:
         super().__init__(data, folder)
-        self._names = data.class_names if data.target_transform is None else []
+        self.class_names = data.class_names if data.target_transform is None else []
 
     def reduce(self, outputs: torch.Tensor) -> torch.Tensor:
-        if outputs.shape[1] != len(self._names):  # The model learnt other classes than these.
-            self._names = []
+        if outputs.shape[1] != len(self.class_names):  # The model learnt other classes than these.
+            self.class_names = []
         return torch.stack(outputs.max(dim=1), dim=1)
 
     def save(self, names: list[str], rows: NDArray[np.float32]) -> None:
         labels = rows[:, 1].astype(int).tolist()
-        classes = [self._names[label] if self._names else "" for label in labels]
+        classes = [self.class_names[label] if self.class_names else "" for label in labels]
         scores = (f"{score:.6g}" for score in rows[:, 0])
         table = zip(names, labels, classes, scores, strict=True)
         self.save_table("predictions.csv", ("name", "label", "class", "score"), table)

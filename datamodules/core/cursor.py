@@ -18,13 +18,14 @@ class Layout(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """`step` batches of `epoch` have been consumed, out of the `steps` that the pass will take."""
+    """`step` batches of `epoch` have been consumed, which are `position` samples, of the pass's `steps`."""
 
     epoch: int = 0
     step: int = 0
     steps: int = 0
     seed: int | None = None
     layout: Layout | None = None
+    position: int = 0
 
     @property
     def mid_epoch(self) -> bool:
@@ -34,15 +35,18 @@ class Cursor(NamedTuple):
         """The epoch of a pass that starts from the beginning."""
         return self.epoch + (self.step > 0)
 
-    def require(self, layout: Layout) -> None:
+    def require(self, layout: Layout, position: int | None = None) -> None:
         """Refuse to finish this epoch under another layout, which would repeat some samples and lose others."""
-        if self.layout is None or self.layout == layout:
+        if self.layout is None or (self.layout == layout and position in (None, self.position)):
             return
         if self.layout.data != layout.data:
             cause, remedy = "the training data has changed since", "Restore the data"
         elif self.layout.global_batch != layout.global_batch:
             cause = f"the global batch was {self.layout.global_batch} and is now {layout.global_batch}"
             remedy = f"Set global_batch_size={self.layout.global_batch}"
+        elif self.layout == layout:
+            cause = "this number of ranks divides the epoch's short last step differently"
+            remedy = "Use the same number of ranks"
         else:
             cause = "a setting that shapes the order (shuffle, shuffle_seed, drop_last, sampling) has changed since"
             remedy = "Restore the setting"
@@ -66,4 +70,4 @@ class Cursor(NamedTuple):
                 "Upgrade datamodules."
             )
         layout = state["layout"] and Layout(**state["layout"])
-        return cls(state["epoch"], state["step"], state["steps"], state["seed"], layout)
+        return cls(state["epoch"], state["step"], state["steps"], state["seed"], layout, state["position"])

@@ -1,13 +1,28 @@
 """Running DALI pipelines that are fed by the host. DALI is imported only once it is asked for."""
 
+import ctypes
+import os
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from datamodules.core.transfer import Transfer
 from datamodules.errors import MissingDependencyError
+
+_PIPELINES: WeakSet[Any] = WeakSet()
+
+
+def _keep_for_ever() -> None:
+    """A forked child lacks a pipeline's threads, so it would hang or abort in destroying one that it inherited."""
+    for pipeline in _PIPELINES:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 def require_dali() -> None:
@@ -58,6 +73,7 @@ class Runner:
             pipeline, self._pipeline = self._pipeline, None  # One that fails is not used again.
             if pipeline is None or pipeline.max_batch_size < count:
                 pipeline = define(self._graph, count, self._threads, self._transfer.device)
+                _PIPELINES.add(pipeline)
                 pipeline.build()
             for name, values in inputs.items():
                 pipeline.feed_input(name, values)

@@ -12,6 +12,7 @@ from datamodules.core.placement import CPU, Placement
 from datamodules.core.processes import Delivery, Processes
 from datamodules.core.source import Source, Split
 from datamodules.core.threads import ThreadStream
+from datamodules.errors import DataModulesError
 
 if TYPE_CHECKING:
     from datamodules.core.module import DataModule
@@ -41,6 +42,7 @@ class Engine:
         self, order: Order, seed: int, epoch: int, first: int, *, look_ahead: bool
     ) -> Generator[Job | Delivery, None, None]:
         """The finished jobs of one pass. With `look_ahead`, threads go on into the next epoch unasked."""
+        self._batcher.sampler = order.sampler
         if self._in_processes:
             return self._run_processes(order, seed, epoch, first)
         return self._run_threads(order, seed, epoch, first, look_ahead)
@@ -78,8 +80,10 @@ class Engine:
         try:
             yield from itertools.islice(deliveries, len(order) - first - 1)
             (last,) = deliveries
-        finally:
+        except (GeneratorExit, DataModulesError):  # After anything else, such as a worker's death, they start afresh.
             self._idle[:] = [processes]
+            raise
+        self._idle[:] = [processes]
         yield last
 
     def _discard_guess(self) -> None:

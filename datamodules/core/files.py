@@ -14,6 +14,8 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return [entry for entry in entries if entry.name[0] != "." and entry.name not in {"__MACOSX", "@eaDir"}]
+    except NotADirectoryError:
+        raise DataError(f"{folder} is a file. Give a folder, such as the one that holds it.") from None
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}.") from None
 
@@ -65,7 +67,7 @@ def locate(root: Path, name: str, remedy: str) -> Path:
 def stamp(paths: Iterable[str]) -> int:
     """A number that changes whenever one of the files is edited, replaced or removed, even with its date kept."""
     try:
-        return hash(tuple([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(os.stat, paths)]))
+        return hash(tuple([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]))
     except OSError:
         return -1  # Never a hash.
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from datamodules.core.keyed import key
 from datamodules.core.order import Step
+from datamodules.core.samplers import InOrder, Sampler
 from datamodules.core.source import Source
 from datamodules.errors import DataError
 
@@ -18,6 +19,8 @@ class Batcher(ABC):
 
     def __init__(self, source: Source, *, training: bool, skip_errors: bool) -> None:
         self.source, self.training, self.skip_errors = source, training, skip_errors
+        self.sampler: Sampler | None = None
+        """What substitutes are drawn through, so that they obey weights and subsets. None: any sample will do."""
 
     @abstractmethod
     def start(self, step: Step) -> "Job":
@@ -74,6 +77,7 @@ class Job(ABC):
 
     def _fill_or_skip(self, row: int) -> None:
         source, step = self._batcher.source, self.step
+        sampler = self._batcher.sampler or InOrder(len(source))
         for attempt in range(_SUBSTITUTES):
             try:
                 return self.fill(slice(row, row + 1))
@@ -82,7 +86,8 @@ class Job(ABC):
             if not self._batcher.training:
                 self.kept[row] = False
                 return None
-            self.indices[row] = key(step.seed, step.epoch, step.positions[row], attempt) % len(source)
+            position = key(step.seed, step.epoch, step.positions[row], attempt) % sampler.length
+            self.indices[row] = sampler(step.seed, step.epoch, np.array([position]))[0]
         raise DataError(
             f"{_SUBSTITUTES} records in a row were unreadable, which is too many to skip. The last: {cause}"
         )

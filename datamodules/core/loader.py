@@ -112,7 +112,7 @@ class TrainingLoader(Loader):
         super().__init__(module, "train", source)
         self._seed = module.run_seed()
         self._cursor = Cursor()
-        self._resuming = self._agreed = False
+        self._resuming = self._epoch_is_set = self._agreed = False
 
     def __iter__(self) -> Iterator[Any]:
         placement, fit = self._placement(), Fit.of(self)
@@ -126,13 +126,14 @@ class TrainingLoader(Loader):
         with closing(jobs):
             for step, job in enumerate(jobs, cursor.step + 1):
                 self._report(job.skipped)
-                self._move(cursor._replace(step=step), fit)
+                self._move(cursor._replace(step=step, position=order.position(step)), fit)
                 yield job.batch()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`, in a loop without a Trainer. Otherwise epochs count up by themselves."""
         if not (self._resuming and self._cursor.epoch == epoch):
             self._cursor, self._resuming = Cursor(epoch, seed=self._cursor.seed), False
+        self._epoch_is_set = True
 
     def state_dict(self) -> dict[str, Any]:
         """What training has consumed; prefetched batches do not count. It is the same on every rank."""
@@ -143,11 +144,11 @@ class TrainingLoader(Loader):
         """Make the next pass go on from `state`, on any ranks, workers or backend with the same global batch."""
         cursor, order, fit = Cursor.from_state(state), self._order(self._placement()), Fit.of(self)
         if cursor.mid_epoch:
-            cursor.require(self._layout(order))
-        elif fit is not None and cursor.step and cursor.layout != self._layout(order):
+            cursor.require(self._layout(order), order.position(cursor.step))
+        elif fit is not None and cursor.step:
             fit.stretch_ended_epoch(cursor.step, len(order))
         self._move(cursor, fit)
-        self._resuming = True
+        self._resuming, self._epoch_is_set = True, False
 
     def _move(self, cursor: Cursor, fit: Fit | None) -> None:
         self._cursor = cursor
@@ -159,10 +160,13 @@ class TrainingLoader(Loader):
         return Layout(order.global_batch, self._source.fingerprint, f"{sampling:x}")
 
     def _begin(self, order: Order, fit: Fit | None) -> Cursor | None:
-        """Where this pass starts, or None if a resumed Trainer asks for more of an epoch that had ended."""
+        """Where this pass starts, or None if a resumed loop asks for more of an epoch that had ended."""
         layout, last = self._layout(order), self._cursor if fit is None else fit.cursor()
         if fit is None:
             steps, first = len(order), last.step if self._resuming and last.mid_epoch else 0
+            if self._resuming and self._epoch_is_set and last.step and not first:
+                self._resuming = False
+                return None
         else:
             if self._resuming and last.mid_epoch:
                 fit.rejoin(last.step)
@@ -178,7 +182,7 @@ class TrainingLoader(Loader):
         if together and distributed() and "rank" not in self._chosen:
             self._agree(layout)
         seed = self._seed if last.seed is None or self._module.shuffle_seed is not None else last.seed
-        return Cursor(last.epoch if first else last.next_epoch(), first, steps, seed, layout)
+        return Cursor(last.epoch if first else last.next_epoch(), first, steps, seed, layout, order.position(first))
 
     def _agree(self, layout: Layout) -> None:
         """Take rank 0's seed, and see that all ranks found the same data. Otherwise their shares would overlap."""

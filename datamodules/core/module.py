@@ -117,6 +117,10 @@ class DataModule(Ordering, LightningDataModule):
         """Facts of the data, such as `num_classes`, that `train.py` passes to a model whose constructor names them."""
         return {}
 
+    def found_settings(self) -> dict[str, Any]:
+        """Fields that were left to the data, but that a model trained on it depends on. `train.py` records them."""
+        return {}
+
     def prediction_writer(self, folder: Path) -> Callback | None:
         """What saves the results of `train.py stage=predict` in `folder`."""
         return None
@@ -209,7 +213,8 @@ class DataModule(Ordering, LightningDataModule):
         """`build_source`'s result, kept until a field changes."""
         source = self.remember(split, lambda: self.build_source(split))
         if split != "val" and not len(source):
-            raise DataError(f"Found no {split} samples in {self.data_dir}.")
+            place = (split == "predict" and getattr(self, "predict_dir", None)) or self.data_dir
+            raise DataError(f"Found no {split} samples in {place}.")
         return source
 
     def remember(self, name: Hashable, find: Callable[[], T]) -> T:

@@ -64,12 +64,15 @@ class Order:
         steps, start, stop = self._ending
         return steps - (steps > 0 and stop - start <= self.rank)
 
+    def position(self, step: int) -> int:
+        """How many positions all ranks together have covered before `step`."""
+        steps, last, end = self._ending
+        return end if step >= steps else min(step * self.global_batch, last)
+
     def steps(self, seed: int, epoch: int, first: int = 0) -> Iterator[Step]:
         """This rank's steps of one epoch, from step `first`."""
-        steps, last, end = self._ending
         for number in range(first, len(self)):
-            start = last if number == steps - 1 else number * self.global_batch
-            stop = end if number == steps - 1 else min(start + self.global_batch, last)
+            start, stop = self.position(number), self.position(number + 1)
             each, extra = divmod(stop - start, self.ranks)
             start += self.rank * each + min(self.rank, extra)
             positions = np.arange(start, start + each + (self.rank < extra), dtype=np.int64)

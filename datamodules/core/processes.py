@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 import shutil
+import signal
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -61,6 +62,11 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+def _ignore_interrupts(_: int) -> None:
+    """A terminal sends Ctrl-C to the workers too. They end with their parent, and outlive an interrupted cell."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
 class Processes:
     """Worker processes that serve one pass at a time."""
 
@@ -75,6 +81,7 @@ class Processes:
             prefetch_factor=min(max(prefetch // workers, 1), 2),
             persistent_workers=persistent,
             pin_memory=pin,
+            worker_init_fn=_ignore_interrupts,
             generator=torch.Generator(),  # Without one, each pass draws from the global generator.
         )
 

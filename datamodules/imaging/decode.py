@@ -4,11 +4,12 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageMode, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageMode, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from datamodules.errors import DataError, DataModulesError
 from datamodules.imaging.jpeg import Jpeg, read_header
@@ -57,6 +58,13 @@ def upright(pixels: Pixels, orientation: int) -> Pixels:
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
+def _identified(file: BinaryIO, start: bytes) -> Image.Image:
+    """`Image.open` has a size limit that is lower than ours, so the usual formats go round it."""
+    if png_header(start):
+        return PngImagePlugin.PngImageFile(file)
+    return JpegImagePlugin.JpegImageFile(file) if start.startswith(b"\xff\xd8") else Image.open(file, formats=_FORMATS)
+
+
 def _mode(image: Image.Image) -> str:
     return image.mode if image.mode in _AS_STORED else "L" if image.mode == "1" else "RGB"
 
@@ -75,8 +83,13 @@ class Decoder:
                 self.check_size(header.height, header.width, path)
                 if data.rfind(b"\xff\xd9") < header.scan_at:
                     raise DataError(f"Cannot read {path}: the JPEG is truncated.")
-                if header.plain:
-                    return Jpeg(data, header, path, self._any_rgb)
+                jpeg = Jpeg(data, header, path, partial(self._any_rgb, turn=False))
+                if header.upright and header.channels in (1, 3):
+                    return jpeg
+                stored = jpeg.decode((0, 0, header.height, header.width))[0]  # Pillow would not notice damage.
+                if header.channels in (1, 3):
+                    orientation = _identified(io.BytesIO(data), data).getexif().get(ExifTags.Base.Orientation, 1)
+                    return upright(stored, orientation)
             pixels = self._plain_png(data, path, RGB)
             return self._any_rgb(data, path) if pixels is None else pixels
 
@@ -123,14 +136,13 @@ class Decoder:
                 if not tiff.literal and (tiff.palette or channels > 1):
                     channels, dtype = 3, np.dtype(np.uint8)
             else:
-                # Pillow's own size limit is lower than ours, and a PNG's own `getexif` decodes all of it.
-                png = png_header(start)
-                image = PngImagePlugin.PngImageFile(file) if png else Image.open(file, formats=_FORMATS)
+                png, image = png_header(start), _identified(file, start)
                 (width, height), mode = image.size, ImageMode.getmode(_mode(image))
                 self.check_size(height, width, path)
                 channels, dtype = len(mode.bands), np.dtype(mode.typestr).newbyteorder("=")
                 if png and png.bits == 16:
                     channels, dtype = png.channels, np.dtype(np.uint16)
+                # A PNG's own `getexif` decodes all of it.
                 orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         size = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
         return Outline(*size, channels, dtype, orientation)
@@ -155,15 +167,16 @@ class Decoder:
             return tiff
         return upright(tiff.decode((0, 0, tiff.shape[0], tiff.shape[1]))[0], tiff.orientation)
 
-    def _open(self, data: bytes, path: str) -> Image.Image:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    def _open(self, data: bytes, path: str, *, turn: bool = True) -> Image.Image:
+        image = _identified(io.BytesIO(data), data)
         self.check_size(image.height, image.width, path)
-        ImageOps.exif_transpose(image, in_place=True)
+        if turn:
+            ImageOps.exif_transpose(image, in_place=True)
         return image
 
-    def _any_rgb(self, data: bytes, path: str) -> Pixels:
+    def _any_rgb(self, data: bytes, path: str, *, turn: bool = True) -> Pixels:
         with reading(path):
-            image = self._open(data, path)
+            image = self._open(data, path, turn=turn)
             if image.mode == "F":
                 raise DataError(
                     f"{path} holds floating-point values, whose range is unknown. Save it with 8 or 16 bits."

@@ -139,6 +139,9 @@ class FolderDataModule(LabelledDataModule):
                     raise ConfigError(f"val_data_dir is within {training}, which is trained on. Move it out.")
             inner = {} if _numbers(subfolders(folder), self.class_names) else find_splits(folder, guess=False)
             given.append(inner.get("val", inner.get("all", folder)))
+            for training in self._folders("train", "all"):
+                if training.resolve().is_relative_to(given[-1].resolve()):
+                    raise ConfigError(f"val_data_dir holds {training}, which is trained on, and no 'val' folder.")
         return given or self._folders("val")
 
     def _fit(self, split: Split) -> Listing:

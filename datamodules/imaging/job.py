@@ -96,6 +96,9 @@ class ImageJob(TransferJob):
 
     def fill(self, rows: slice) -> None:
         batcher = self.batcher
+        if len(self) == 1:  # A substitute need not have the size of the sample that it replaces.
+            self._first.clear()
+            self.canvases.clear()
         for group in batcher.reader.groups(self.indices[rows], rows.start, hold_all=batcher.decodes_jpegs):
             plans = self.plans(group.rows, group.sizes)
             self.render(group, plans)
@@ -117,8 +120,8 @@ class ImageJob(TransferJob):
                 row = (plan.shape != shape).any(axis=1).argmax()
                 raise ConfigError(
                     f"{self.source.name(first)} is {shape[0]}x{shape[1]} but {self.source.name(indices.item(row))} is "
-                    f"{plan.shape[row, 0]}x{plan.shape[row, 1]}, and a batch needs one size. Set a size, such as "
-                    "image_shape, or a batch size of 1."
+                    f"{plan.shape[row, 0]}x{plan.shape[row, 1]}, and a batch needs one size. Set image_shape=[H,W], "
+                    "crop_shape with patch_grid=true, or a batch size of 1."
                 )
         return plans
 

@@ -27,8 +27,8 @@ _TURNS = (
 class Header(NamedTuple):
     height: int
     width: int
-    plain: bool
-    """Grey or three-channel, and stored upright."""
+    channels: int
+    upright: bool
     height_at: int
     """Where the file states its height, if rows are stored top to bottom in one scan; else 0."""
     scan_at: int
@@ -47,14 +47,14 @@ def read_header(data: bytes) -> Header | None:
             elif marker == _SCAN and frame:
                 bits, height, width, channels = struct.unpack_from(">BHHB", data, frame + 4)
                 one_scan = data[frame + 1] != _PROGRESSIVE and data[at + 4] == channels
-                header = Header(height, width, upright and channels in (1, 3), (frame + 5) * one_scan, at)
+                header = Header(height, width, channels, upright, (frame + 5) * one_scan, at)
                 return header if bits == 8 and height and width else None
             at += 2 + length
     return None
 
 
 class Jpeg:
-    """A plain JPEG. `fallback` decodes the whole file where TurboJPEG has a complaint that harms no pixel."""
+    """A JPEG's pixels as stored. `fallback` decodes them where TurboJPEG has a harmless complaint."""
 
     def __init__(self, data: bytes, header: Header, path: str, fallback: Callable[[bytes, str], Pixels]) -> None:
         self.data, self.shape = data, (header.height, header.width, 3)

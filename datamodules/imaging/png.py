@@ -38,7 +38,8 @@ def decode_plain(data: bytes, header: PngHeader) -> Pixels | None:
         if at + 12 > len(data):
             raise ValueError("the PNG is truncated.")
         length, chunk = struct.unpack_from(">I4s", data, at)
-        if chunk in (b"eXIf", b"tRNS", b"zTXt", b"iTXt"):  # Each can hold an orientation or add a channel.
+        # Each of these can hold an orientation or add a channel.
+        if chunk in (b"eXIf", b"tRNS", b"zTXt", b"iTXt") or data.startswith(b"tEXtRaw profile", at + 4):
             return None
         at += 12 + length
     pixels: Pixels = imagecodecs.png_decode(data)

@@ -30,13 +30,14 @@ def needed(plans: Sequence[Plan]) -> Ints:
 class Group:
     """Consecutive rows of a batch, few enough to hold decoded at once."""
 
-    def __init__(self, rows: slice, planes: Ints, held: dict[int, Record], owner: object) -> None:
+    def __init__(self, rows: slice, planes: Ints, held: dict[int, Record], source: ImageSource, owner: object) -> None:
         self.rows = rows
         self.planes = planes
         """`[IMAGE or MASK, row]` gives address, height, width and channels. The address of a lazy picture is 0."""
         self.sizes = planes[IMAGE, :, 1:3].copy()
         self.held = held
         """By row in the group, the records that did not come straight from the cache's table."""
+        self._dtypes = source.dtype, source.mask_dtype
         self._owners: list[object] = [owner]
 
     def decoded(self, part: int, plans: Sequence[Plan]) -> Ints:
@@ -50,6 +51,8 @@ class Group:
                 self._owners.append(pixels)
                 # Where the whole picture would start, so that the plans' coordinates hold.
                 _, width, channels = pixels.shape
+                if (pixels.dtype, channels) != (self._dtypes[part], picture.shape[2]) or not pixels.flags.c_contiguous:
+                    raise TypeError(f"Got {channels} channels of {pixels.dtype}, which its source does not declare.")
                 found.append((pixels.ctypes.data - (top * width + left) * channels * pixels.itemsize, width))
             planes[lazy, ::2] = found
         return np.ascontiguousarray(planes)
@@ -109,10 +112,12 @@ class Reader:
                     planes[part, row] = picture.ctypes.data if isinstance(picture, np.ndarray) else 0, *picture.shape
             weight += record.image.shape[0] * record.image.shape[1] * self.source.channels
             if weight > _GROUP_BYTES:
-                yield Group(slice(first_row + start, first_row + row + 1), planes[:, start : row + 1], held, cache)
+                yield Group(
+                    slice(first_row + start, first_row + row + 1), planes[:, start : row + 1], held, self.source, cache
+                )
                 start, weight, held = row + 1, 0, {}
         if start < len(indices):
-            yield Group(slice(first_row + start, first_row + len(indices)), planes[:, start:], held, cache)
+            yield Group(slice(first_row + start, first_row + len(indices)), planes[:, start:], held, self.source, cache)
 
     def _read(self, cache: RecordCache | None, number: int, index: int) -> Record:
         record = None
@@ -122,7 +127,8 @@ class Reader:
             record = self._checked(self.source.read(number), index)
             if self._keep_jpegs and isinstance(record.image, Jpeg):
                 return None
-            record = Record(*(arrays := [whole(picture) for picture in record if picture is not None]))
+            record = self._checked(Record(*(whole(picture) for picture in record if picture is not None)), index)
+            arrays: list[Any] = [picture for picture in record if picture is not None]
             return arrays
 
         if cache is not None:

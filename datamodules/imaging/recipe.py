@@ -50,6 +50,8 @@ class Normalization:
         for name, values in (("mean", mean), ("std", std)):
             if np.size(values) not in (1, channels):
                 raise ConfigError(f"{name} has {np.size(values)} values, but the pictures have {channels} channels.")
+            if np.dtype(dtype).kind == "u" and np.max(values) > 1:
+                raise ConfigError(f"{name} is on the 0 to 1 scale, and is {values}. Divide it by {white(dtype):.0f}.")
         centre, spread, full = np.resize(mean, channels), np.resize(std, channels), white(dtype)
         fill = centre * full if np.dtype(dtype).kind == "f" else np.rint(np.clip(centre, 0, 1) * full)
         return cls((1 / (full * spread)).astype(np.float32), (-centre / spread).astype(np.float32), fill.astype(dtype))

@@ -66,6 +66,7 @@ class Division:
         self.opened: dict[tuple[Path, ...], Prepared] = {}
         val = [self._part(each, gather([], roots, _files)["val"], each.data_subset) for each, roots in validation]
         self._parts: dict[Split, list[Part]] = {"train": [], "val": val, "test": [], "predict": []}
+        held_out = False
         for each, roots in training:
             files = gather(roots, [], _files)
             whole = trained = self._part(each, files["train"], each.data_subset)
@@ -73,12 +74,13 @@ class Division:
                 val.append(self._part(each, files["val"], None))
             elif whole.prepared.source.labelled and not validation:
                 trained, held = self._hold_out(whole, share, seed)
+                held_out = True
                 val += [held] if len(held.chosen) else []
             self._parts["train"] += [trained] if len(trained.chosen) else []
             self._parts["test"] += [self._part(each, files["test"], None)] if files["test"] else []
             self._parts["predict"].append(whole)
-        self._parts["test"] = self._parts["test"] or val
-        self._parts["predict"], self._any = self._parts["test"] or self._parts["predict"], whole.prepared.source
+        self._parts["predict"] = self._parts["test"] or ([] if held_out else val) or self._parts["predict"]
+        self._parts["test"], self._any = self._parts["test"] or val, whole.prepared.source
         by_folder = {folder: notes for found in self.opened.values() for folder, notes in found.notes.items()}
         require_one_vocabulary(by_folder)
         self.notes = list(by_folder.values())

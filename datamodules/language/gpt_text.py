@@ -145,14 +145,12 @@ class GptTextDataModule(TextDataModule):
             log.warning("The training files are also validated on, so the validation loss says little.")
         store = self._store(files[own] or files["train"])
         everything = Ranges([(0, len(store.tokens))])
-        if files["val"] or own == "test":
+        if files["val"] or own == "test" or split == "predict":
             return self.windows(store, everything, split)
         training, held = everything.split(self.val_fraction, self.split_seed, self.max_sequence_length)
         if split == "test" and not len(held):
             raise ConfigError("There is no data to test on. Set val_data_dir or val_fraction.")
-        return self.windows(
-            store, training if split == "train" or (split == "predict" and not len(held)) else held, split
-        )
+        return self.windows(store, training if split == "train" else held, split)
 
     def _files(self) -> Files:
         files = gather(self.roots, self.val_roots, lambda root: split_files(root, self._texts))
@@ -178,10 +176,7 @@ class GptTextDataModule(TextDataModule):
 
     def _store(self, paths: list[Path]) -> Store:
         def find() -> Store:
-            try:
-                state = key(stamp(names), *names)
-            except OSError as error:
-                raise MissingDataError(f"Cannot read {error.filename}: {error.strerror}.") from None
+            state = key(stamp(names), *names)
             # The folder and first name stand for the list, so that adding a file replaces the store and adds none.
             given = self.data_dir, self.metadata_files, self.val_data_dir, self.val_metadata_files
             subject = given[:2] if paths == self.remember("files", self._files)["train"] else given, names[0]

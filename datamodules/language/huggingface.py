@@ -182,7 +182,7 @@ class HuggingFaceDataModule(TextDataModule):
         splits = {"train": rows.select(range(min(self.max_rows or len(rows), len(rows))))}
         apart = self._load(self.val_roots, cache) if self.val_roots else {}
         named = [name for name in (self.val_split, *_VALIDATION, *apart) if name and name in (apart or loaded)]
-        if apart or (named and (self.val_split or self.val_fraction is None)):
+        if apart or (named and (self.val_split or not self.val_fraction)):
             splits["val"] = (apart or loaded)[named[0]]
         elif held := len(Ranges([(0, len(splits["train"]))]).split(self.val_fraction, 0)[1]):
             # `train_test_split` draws the same rows, but writes its indices beside the user's data.

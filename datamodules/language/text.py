@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from datamodules.core.cache import CacheSettings
+from datamodules.core.demo import DEMO
 from datamodules.core.keyed import key
 from datamodules.core.samplers import Indices
 from datamodules.core.schema import Count, Share, Whole, datamodule
@@ -145,8 +146,14 @@ class TextDataModule(TokenDataModule):
         return self.remember("tokenizer", self.load_tokenizer)
 
     def load_tokenizer(self) -> Tokenizer:
-        beside = (root for root in self.roots if (root / "tokenizer.json").is_file())
-        return Tokenizer.named(self.tokenizer or next(beside, _GPT2))
+        return Tokenizer.named(self.tokenizer or self._tokenizer_beside() or _GPT2)
+
+    def _tokenizer_beside(self) -> Path | None:
+        return next((root for root in self.roots if (root / "tokenizer.json").is_file()), None)
+
+    def found_settings(self) -> dict[str, Any]:
+        chosen = self.tokenizer or getattr(self, "vocab_file", None) or self.data_dir == DEMO
+        return {} if chosen or (folder := self._tokenizer_beside()) is None else {"tokenizer": folder}
 
     def special_ids(self) -> tuple[int | None, int]:
         tokenizer = self.text_tokenizer()

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
+
 from datamodules.errors import ConfigError
 from datamodules.hints import did_you_mean
 from datamodules.registry import PROCESSORS, preset, resolve_target
@@ -104,10 +106,18 @@ def _adapt_tokens(name: str, settings: dict[str, Any], model: Mapping[str, Any])
         settings.setdefault("pad_id", start[0] if isinstance(start, list) else start)
 
 
+def _flag(value: Any) -> Any:
+    """True or false for whatever a field would take as such, as in "True" or 1; anything else as it is."""
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        return value
+
+
 def _adapt_pictures(name: str, settings: dict[str, Any], model: Mapping[str, Any]) -> None:
     """`loss` and the precision live under `model:`, and override the data section."""
-    if (mixed := model.get("mixed_precision", settings.get("mixed_precision"))) is True:
-        brain = model.get("use_bfloat16") or model.get("fp16_type") in ("bfloat16", "cbfloat16")
+    if (mixed := _flag(model.get("mixed_precision", settings.get("mixed_precision")))) is True:
+        brain = _flag(model.get("use_bfloat16")) or model.get("fp16_type") in ("bfloat16", "cbfloat16")
         mixed = "bfloat16" if brain else "float16"
     settings["mixed_precision"] = mixed or None
     if name not in _SEGMENTATION:
@@ -117,5 +127,5 @@ def _adapt_pictures(name: str, settings: dict[str, Any], model: Mapping[str, Any
     settings.setdefault("normalize_data_method", None)
     if name == "skm_tea":
         settings["augment_data"] = False
-    elif settings.get("augment_data", True) is True:
+    elif _flag(settings.get("augment_data", True)) is True:
         settings["augment_data"] = "modelzoo"

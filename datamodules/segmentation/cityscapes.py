@@ -54,6 +54,8 @@ _ARCHIVES = {"gtFine": "gtFine_trainvaltest.zip", "gtCoarse": "gtCoarse.zip"}
 
 def _list(root: Path, split: str, annotations: str | None) -> list[Row]:
     remedy = f"Unpack leftImg8bit_{'trainextra' if split == 'train_extra' else 'trainvaltest'}.zip in {root}."
+    if root.name.lower() == "leftimg8bit":
+        remedy = f"Set data_dir to {root.parent}."
     images = locate(locate(root, "leftImg8bit", remedy), split, remedy)
     names = find_files(images, [_IMAGE])
     if annotations is None:

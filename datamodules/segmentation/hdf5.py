@@ -114,7 +114,7 @@ class Hdf5DataModule(SegmentationDataModule):
 
     def _rows(self, split: Split) -> list[Row]:
         if split == "predict":
-            return self._all("test") or self._rows("val") or self._all("train")
+            return self._all("test") or self._all("val") or self._all("train")
         if split == "test":
             if not (rows := self._all("test") or self._all("val")):
                 raise MissingDataError(f"{self.data_dir} has no test_input or eval_input folder. Set val_data_dir.")

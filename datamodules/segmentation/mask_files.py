@@ -16,7 +16,11 @@ from datamodules.segmentation.labels import VOID, WIDE_VOID, histogram, plain_va
 from datamodules.segmentation.pairs import Row, storage_type
 
 log = logging.getLogger("datamodules")
-_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "eval"),
+    "test": ("test", "testing"),
+}
 _FEWEST_GAPS = 16
 
 

@@ -123,11 +123,13 @@ class MaskFolderDataModule(SegmentationDataModule):
                 found = naming.folders(root, split)
                 if not found and (own or split == "train"):
                     if not own and (other := naming.folders(root, "val") or naming.folders(root, "test")):
-                        raise MissingDataError(f"{root} has {other[0]}, but no such folder for 'train'.")
+                        raise MissingDataError(
+                            f"{root} has {other[0]}, but no such folder for 'train'. Move the training data into one."
+                        )
                     if not (found := naming.folders(root, None)):
                         raise MissingDataError(
                             f"{root} has no '{self.images_dir}' or 'train/{self.images_dir}' folder. "
-                            "Set images_dir and masks_dir to your folders' names."
+                            "Set images_dir and masks_dir to your folders' names. Pictures alone go in predict_dir."
                         )
                 rows += naming.rows(*found, labelled=labelled) if found else []
             return rows
@@ -138,7 +140,11 @@ class MaskFolderDataModule(SegmentationDataModule):
         if split == "predict" and (folders := self.existing("predict_dir", self.predict_dir)):
             return [row for folder in folders for row in self._naming.rows(folder, None, labelled=False)]
         if split == "predict":
-            return self._given("test", labelled=False) or [row[:2] for row in self._rows("val")]
+            return (
+                self._given("test", labelled=False)
+                or self._given("val", labelled=False)
+                or self._given("train", labelled=False)
+            )
         if split == "test":
             if not self._given("test", labelled=False):
                 raise MissingDataError(f"{self.data_dir} has no test split. Use stage=validate.")

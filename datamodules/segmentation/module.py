@@ -1,5 +1,7 @@
 """The fields and batches of 2-D segmentation."""
 
+import logging
+import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -27,6 +29,7 @@ from datamodules.segmentation.pairs import Layout, Pairs
 from datamodules.segmentation.patches import Patches
 from datamodules.segmentation.predictions import new_file
 
+log = logging.getLogger("datamodules")
 Size = tuple[Count, Count]
 Limit = Annotated[Size | None, EmptyIsNull]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -121,6 +124,8 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
 
     def build_source(self, split: Split) -> ImageSource:
         pairs, training = self.build_pairs(split), split == "train"
+        if training and self.val_roots:
+            _warn_of_overlap(pairs, self.build_pairs("val"))
         if (crop := self._crop) is None or not (self.patch_grid or (training and self.patches_per_image)):
             return pairs
         shapes = list(self.survey(pairs.shape, range(len(pairs))))
@@ -202,6 +207,14 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
     def export(self, folder: Path) -> None:
         """Write the labelled splits in ModelZoo's HDF5 format."""
         export_hdf5(self, folder)
+
+
+def _warn_of_overlap(training: Pairs, validation: Pairs) -> None:
+    def places(pairs: Pairs) -> set[str]:
+        return {os.path.realpath(pairs.origin(record)[0]) for record in range(len(pairs))}
+
+    if both := places(training) & places(validation):
+        log.warning("%d pictures are in both data_dir and val_data_dir, such as %s.", len(both), min(both))
 
 
 def _standardise(image: torch.Tensor, source: ImageSource, parts: Rendered) -> None:

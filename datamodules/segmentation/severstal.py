@@ -141,8 +141,17 @@ class SeverstalDataModule(SegmentationDataModule):
                 sheets += self._share(kind, split)
         return Sheets(sheets, self.decoder, self.layout(1), self.labeling({k: k for k in range(self.class_count)}, ""))
 
+    @property
+    def _validates_apart(self) -> bool:
+        """Whether `val_data_dir` holds other pictures. If it is the same download, that is divided as usual."""
+
+        def names(roots: list[Path]) -> set[str]:
+            return {sheet.name for root in roots for kind in _list(root, self._defects) for sheet in kind}
+
+        return bool(self.val_roots) and self.remember("apart", lambda: not names(self.roots) & names(self.val_roots))
+
     def _share(self, sheets: list[Sheet], split: Split) -> list[Sheet]:
-        if self.val_roots:
+        if self._validates_apart:
             return sheets
         if self.val_fraction is not None:
             return self.held_out(sheets, [sheet.name for sheet in sheets], split, self.val_fraction)

@@ -135,3 +135,23 @@ def test_own_classes_come_back_from_a_checkpoint_only_if_named_again(cli):
     assert f"add {NUMBERS[0]}" in cli("train", f"ckpt_path={run}", "stage=validate", status=2)
     assert "7 val" in cli("train", f"ckpt_path={run}", "stage=validate", *NUMBERS)
     assert "7 val" in cli("train", f"ckpt_path={run}", "stage=validate", f"config={run}/config.yaml")
+
+
+def test_a_checkpoint_knows_its_classes(cli):
+    write_photographs(Path("pictures"))
+    words = [
+        "data=imagenet",
+        "data.data_dir=pictures",
+        "data.batch_size=4",
+        "data.image_size=16",
+        "trainer.max_steps=1",
+    ]
+    assert "the data needs 2" in cli("train", *words, "model.num_classes=1", status=2)
+    cli("train", *words)
+    (run,) = runs()
+    for split in ("train", "val"):
+        Path("pictures", split, "a").rename(Path("pictures", split, "c"))
+    assert "Class 0 is 'a'" in cli("train", f"ckpt_path={run}", "stage=validate", status=2)
+    cli("train", f"ckpt_path={run}", "stage=predict")
+    rows = [line.split(",") for line in (runs()[-1] / "predictions/predictions.csv").read_text().splitlines()[1:]]
+    assert len(rows) == 12 and all(row[2] == "ab"[int(row[1])] for row in rows)

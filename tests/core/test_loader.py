@@ -234,3 +234,20 @@ def test_worker_processes_do_without_shared_memory_when_it_is_short(monkeypatch)
     assert shared() == {True}
     monkeypatch.setattr("datamodules.core.processes._shared_room", lambda: 100)
     assert shared() == {False}
+
+
+def test_substitutes_come_from_the_samples_that_training_uses():
+    found = epochs(on_error="skip", unreadable=(1,), train_size=100, overfit_indices=[0, 1, 2, 3])
+    assert {index for epoch in found for index in indices_of(epoch)} == {0, 2, 3}
+
+
+def test_worker_processes_outlive_the_ctrl_c_that_a_terminal_sends_them():
+    others = set(psutil.Process().children())
+    loader = NumbersDataModule(use_fast_dataloader=False, num_workers=2).train_dataloader()
+    list(loader)
+    workers = set(psutil.Process().children()) - others
+    assert len(workers) >= 2
+    for worker in workers:
+        worker.send_signal(signal.SIGINT)
+    time.sleep(0.2)
+    assert sorted(indices_of(loader)) == list(range(12))

@@ -183,6 +183,24 @@ def test_a_plain_loop_resumes_from_the_loaders_own_state(stop, sets_epoch):
     assert resumed == unbroken[stop:]
 
 
+@pytest.mark.parametrize(("size", "batch", "before", "after"), [(9, 4, 1, 2), (9, 4, 2, 1), (5, 2, 1, 2)])
+def test_other_ranks_are_refused_where_they_would_move_the_last_step(size, batch, before, after):
+    module = NumbersDataModule(train_size=size, global_batch_size=batch, drop_last=False)
+    loader = module.train_dataloader().shard(0, before)
+    states = [loader.state_dict() for _ in loader]
+    module.train_dataloader().shard(0, after).load_state_dict(states[0])
+    with pytest.raises(ConfigError, match="same number of ranks"):
+        module.train_dataloader().shard(0, after).load_state_dict(states[1])
+
+
+def test_a_loop_that_resumes_in_an_ended_epoch_repeats_none():
+    loader, resumed = (NumbersDataModule().train_dataloader() for _ in range(2))
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    passes = [resumed.set_epoch(epoch) or list(map(listed, resumed)) for epoch in range(3)]
+    assert passes == [[], list(map(listed, loader)), list(map(listed, loader))]
+
+
 def test_state_from_a_later_release_is_refused():
     loader = NumbersDataModule().train_dataloader()
     with pytest.raises(ConfigError, match="version 2"):
@@ -199,6 +217,7 @@ STORED = [
             "step": 4,
             "steps": 6,
             "seed": 7,
+            "position": 8,
             "layout": {"global_batch": 2, "data": "794bbe34d536db0b", "sampling": "4c37eff8841ce021"},
         },
         [[[0, 774601291], [5, 254969509]], [[11, 175192391], [2, 265172664]]],
@@ -211,6 +230,7 @@ STORED = [
             "step": 4,
             "steps": 6,
             "seed": 7,
+            "position": 8,
             "layout": {"global_batch": 2, "data": "794bbe34d536db0b", "sampling": "2831e46ac71e3c24"},
         },
         [[[9, 774601291], [6, 254969509]], [[7, 175192391], [0, 265172664]]],

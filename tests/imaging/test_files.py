@@ -1,6 +1,7 @@
 """Picture files as people really have them, through a loader on either backend."""
 
 import io
+import multiprocessing
 import shutil
 import struct
 import zlib
@@ -11,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 
 from datamodules.classification import ImageFolderDataModule
-from datamodules.errors import DataError
+from datamodules.errors import ConfigError, DataError
 from datamodules.imaging.decode import Decoder
 from tests.support import same, smooth_picture, write_photographs
 
@@ -125,12 +126,15 @@ def _claims(width, height):
 
 _FRAME = encoded().index(b"\xff\xc0")
 _BIG = encoded(smooth_picture(1, 200, 200))
+(_EXIF := Image.Exif())[0x0112] = 6
+_TURNED = encoded(smooth_picture(1, 200, 200), exif=_EXIF)
 BAD = {
     "empty": (b"", "empty"),
     "a web page": (b"<html>404</html>", "not a picture"),
     "cut jpeg": (_BIG[:-300], "truncated"),
     "cut and zero-filled jpeg": (_BIG[:-300] + bytes(300), "truncated"),
     "cut and closed jpeg": (_BIG[: len(_BIG) // 2] + b"\xff\xd9", "premature end"),
+    "cut and closed turned jpeg": (_TURNED[: len(_TURNED) // 2] + b"\xff\xd9", "premature end"),
     "cut progressive jpeg": (encoded(progressive=True)[:-60], "truncated"),
     "cut png": (encoded(kind="PNG")[:-200], "truncated"),
     "cut webp": (encoded(kind="WEBP")[:-200], ""),
@@ -154,12 +158,12 @@ def test_skipping_leaves_the_other_samples_as_they_were(tmp_path, backend):
     found = loaded(tmp_path / "mixed", good | bad, backend=backend, on_error="skip", batch_size=5)
     assert list(found) == list(good) and all(np.abs(found[name] - by_pillow(good[name])).max() < 0.01 for name in good)
     module = ImageFolderDataModule(
-        data_dir=tmp_path / "mixed", backend=backend, on_error="skip", batch_size=7, with_index=True
+        data_dir=tmp_path / "mixed", backend=backend, on_error="skip", batch_size=5, with_index=True
     )
     names = [
         module.train_dataset.name(index)[2:] for batch in module.train_dataloader() for index in batch.index.tolist()
     ]
-    assert len(names) == 14 and set(names) == set(good)
+    assert len(names) == 15 and set(names) == set(good)
 
 
 def test_a_split_with_nothing_readable_gives_one_empty_batch(tmp_path, backend):
@@ -191,3 +195,26 @@ def test_a_batch_that_is_kept_never_changes(tmp_path, backend):
     for _ in range(10):
         kept += [(batch.image[1], batch.image[1].clone()) for batch in loader][:1]
     assert all(torch.equal(view, copy) for view, copy in kept)
+
+
+def test_a_forked_child_can_use_and_close_a_loader_that_has_run(tmp_path, backend):
+    loader = loader_of(tmp_path, {"a.jpg": encoded()}, backend=backend)
+    expected = next(iter(loader)).image.numpy()
+
+    def use():
+        assert (next(iter(loader)).image.numpy() == expected).all()
+        loader.close()
+
+    (child := multiprocessing.get_context("fork").Process(target=use)).start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_settings_that_would_mislead_are_refused(tmp_path):
+    write_photographs(tmp_path)
+    with pytest.raises(ConfigError, match="Divide it by 255"):
+        ImageFolderDataModule(data_dir=tmp_path, mean=(123.7, 116.3, 103.5)).val_dataset[0]
+    shutil.rmtree(tmp_path / "val")
+    with pytest.raises(ConfigError, match="which is trained on"):
+        ImageFolderDataModule(data_dir=tmp_path / "train", val_data_dir=tmp_path).setup("fit")

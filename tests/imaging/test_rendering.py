@@ -149,3 +149,20 @@ def test_unequal_sizes_need_a_size_or_batches_of_one():
 def test_a_record_that_is_not_what_its_source_declares_is_refused(image, mask, message):
     with pytest.raises(DataError, match=message):
         render([np.zeros((4, 4, 3), np.uint8), image], (), masks=[np.zeros((4, 4), np.uint8), mask])
+
+
+def test_many_bands_are_padded(backend):
+    picture = np.random.default_rng(0).integers(0, 256, (6, 6, 13), np.uint8)
+    (found,) = render([picture], (CenterCrop((10, 10)),), backend=backend)
+    assert (found[0] == np.pad(picture, ((2, 2), (2, 2), (0, 0)), constant_values=FILL)).all()
+
+
+def test_a_lazy_picture_of_another_type_is_refused():
+    class Lazy:
+        shape, dtype = (4, 4, 3), np.dtype(np.uint16)
+
+        def decode(self, box):
+            return np.zeros(self.shape, np.uint8), 0, 0
+
+    with pytest.raises(TypeError, match="uint8, which its source does not declare"):
+        render([Lazy()], ())

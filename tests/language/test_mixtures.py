@@ -131,7 +131,7 @@ def test_ten_billion_samples_need_no_table_and_resume_at_once(tmp_path):
     settings = {"token_dtype": "uint8", "max_sequence_length": 2, "shuffle": True, "val_fraction": None}
     loader = plain("gpt_hdf5", mixture=mixture, **settings).train_dataloader()
     next(iter(loader))
-    state = loader.state_dict() | {"step": len(loader) - 3}
+    state = loader.state_dict() | {"step": len(loader) - 3, "position": (len(loader) - 3) * loader.batch_size}
     tracemalloc.start()
     resumed = plain("gpt_hdf5", mixture=mixture, **settings).train_dataloader()
     resumed.load_state_dict(state)

@@ -60,6 +60,7 @@ def _leaks(module: DataModule, surveys: dict[Split, Survey]) -> Iterator[str]:
 
 def _first_batches(module: DataModule, surveys: dict[Split, Survey]) -> Iterator[str]:
     """Sound files may still not make a batch, as when their sizes differ."""
+    module.drop_last = False  # A set that is smaller than one batch is not faulty.
     for split in surveys:
         try:
             for loader in tree_leaves(getattr(module, f"{split}_dataloader")()):  # A mixture has one for each source.

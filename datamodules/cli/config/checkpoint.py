@@ -71,12 +71,15 @@ class Record(BaseModel):
     choices: dict[str, str | None]
     facts: list[str]
     """The model's arguments that came from the data."""
+    class_names: list[str] = []
 
     @classmethod
-    def of(cls, settings: Tree, choices: dict[str, str | None], facts: list[str]) -> "Record":
+    def of(cls, settings: Tree, choices: dict[str, str | None], facts: list[str], class_names: list[str]) -> "Record":
         """Loggers and callbacks stay behind, since their settings may hold secrets and checkpoints get passed on."""
         trainer = {key: value for key, value in settings["trainer"].items() if key in _COURSE + LENGTH}
-        return cls.model_validate(settings | {"trainer": trainer, "choices": choices, "facts": facts})
+        return cls.model_validate(
+            settings | {"trainer": trainer, "choices": choices, "facts": facts, "class_names": class_names}
+        )
 
 
 class Checkpoint(NamedTuple):
@@ -130,6 +133,16 @@ class Checkpoint(NamedTuple):
                 raise ConfigError(
                     f"{self.path} asks for the class {target!r}, and a checkpoint may not choose code to run. If you "
                     f"trust it, add {key[1:]}.{TARGET}={target}, or config= with that run's config.yaml."
+                )
+
+    def require_classes(self, class_names: list[str]) -> None:
+        """Refuse data whose labels would mean other classes than the model has learnt."""
+        learnt = self.record.class_names if self.record else []
+        for label, (old, new) in enumerate(zip(learnt, class_names, strict=False)):
+            if old.casefold() != new.casefold():
+                raise ConfigError(
+                    f"Class {label} is '{old}' in {self.path} and '{new}' in this data. Use data with the same "
+                    "classes; an empty class folder keeps a missing class's place."
                 )
 
     def require_fit(self, model: Any) -> None:

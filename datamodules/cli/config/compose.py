@@ -69,6 +69,8 @@ class Config:
         for key in (key for layer in self._user for key in layer.values):
             if key not in known or key == "config":
                 hint = did_you_mean(str(key), set(known) - {key}) or f" Did you mean data.{key} or trainer.{key}?"
+                if str(key).endswith(("_dir", "_size")) and not str(key).startswith("out"):
+                    hint = f" Did you mean data.{key}?"
                 if str(key).endswith("_input"):
                     hint = " Pass a ModelZoo file as params=FILE."
                 raise ConfigError(f"There is no setting '{key}'.{hint} See --help.")

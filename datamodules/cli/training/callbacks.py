@@ -49,11 +49,13 @@ class EpochLines(Callback):
 class Predictions(Callback):
     """Adds the data's prediction writer, once every rank knows rank 0's run folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, class_names: list[str]) -> None:
+        self._folder, self._class_names = folder, class_names
 
     def setup(self, trainer: Any, model: LightningModule, stage: str) -> None:
         if (writer := trainer.datamodule.prediction_writer(trainer.strategy.broadcast(self._folder))) is not None:
+            if self._class_names and getattr(trainer.datamodule, "target_transform", None) is None:
+                writer.class_names = self._class_names
             trainer.callbacks.append(writer)
 
 
@@ -87,7 +89,7 @@ class LastCheckpoint(Checkpoint):
                 self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, model: LightningModule) -> None:
-        # Lightning also calls this when `max_steps` cuts an epoch short, and a resume from here would skip the rest.
+        # Lightning also calls this when `max_steps` cuts an epoch short, and a resume from here would count it twice.
         if trainer.fit_loop.epoch_loop._num_ready_batches_reached() or self._saved_step != trainer.global_step:
             self._save(trainer)
 

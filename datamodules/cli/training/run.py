@@ -57,6 +57,14 @@ def _tell_model(config: Config, data: DataModule) -> list[str]:
     taken = parameters(find(settings[TARGET], "model"))
     facts = {key: value for key, value in primitive(data.model_arguments()).items() if key in taken}
     for key in facts.keys() & settings.keys():
+        sized = key == "vocab_size" or (key == "num_classes" and config["stage"] != "predict")
+        if (
+            sized
+            and settings[TARGET].startswith("datamodules.")
+            and isinstance(settings[key], int)
+            and 0 < settings[key] < facts[key]
+        ):
+            raise ConfigError(f"model.{key} is {settings[key]}, but the data needs {facts[key]}. Make them agree.")
         if settings[key] != facts[key] and config.set_by_user(key, "model"):
             _say(f"Note: model.{key} is {settings[key]}, while the data's is {facts[key]}.")
     config.fill("model", {key: value for key, value in facts.items() if key not in settings})
@@ -96,7 +104,7 @@ def _callbacks(settings: Tree, record: Record, folder: RunFolder, data: Any) -> 
     ):
         callbacks.append(LastCheckpoint(folder.checkpoint, settings["checkpoint_minutes"]))
     if settings["stage"] == "predict" and isinstance(data, DataModule):
-        callbacks.append(Predictions(folder.path / "predictions"))
+        callbacks.append(Predictions(folder.path / "predictions", record.class_names))
     return callbacks
 
 
@@ -127,16 +135,23 @@ def run(config: Config, *, print_only: bool) -> int:
     seed_everything(config["seed"], workers=True, verbose=False)
     batches = _look_at_data(data, stage) if isinstance(data, DataModule) else {}
     facts = _tell_model(config, data) if isinstance(data, DataModule) else []
+    if isinstance(data, DataModule):
+        config.fill("data", primitive(data.found_settings()))
     _choose_length(config, data, batches.get("train", 0))
     settings = config.resolved()
     folder = RunFolder.choose(label := config.choices["data"] or type(data).__name__, settings)
     if isinstance(data, DataModule) and not config.set_by_user("output_dir"):
         data.output_folder(folder.path, "output_dir=")
-    record = Record.of(settings, config.choices, facts)
+    # Predictions are named after the classes that the model learnt, and need no classes of the data.
+    learnt = config.checkpoint and config.checkpoint.record and config.checkpoint.record.class_names
+    class_names = (learnt or []) if stage == "predict" else primitive(getattr(data, "class_names", None)) or []
+    record = Record.of(settings, config.choices, facts, list(map(str, class_names)))
     trainer = build_trainer(settings["trainer"], folder, _callbacks(settings, record, folder, data))
     if not isinstance(model := instantiate(folder.placed(settings["model"]), "model"), LightningModule):
         raise ConfigError(f"model.{TARGET} is {settings['model'][TARGET]}, which is not a LightningModule.")
     start = _starting_point(config, folder, model)
+    if start is not None and not config.set_by_user("class_names", "data"):
+        start.require_classes(record.class_names)
 
     if trainer.is_global_zero:
         folder.create(as_yaml(settings, config.choices))

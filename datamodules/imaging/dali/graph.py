@@ -11,6 +11,7 @@ from datamodules.core.dali import placed
 from datamodules.imaging.dali.effects import PixelType, stage
 from datamodules.imaging.plan import Plan
 
+_MOST_FILLS = 8
 Inputs = dict[str, Any]
 Effects = tuple[tuple[Callable[..., Any], tuple[str, ...]], ...]
 
@@ -60,6 +61,15 @@ def _fed(name: str, **options: Any) -> Any:
     return fn.external_source(name=name, **options)
 
 
+def _padded(picture: Any, fed: Inputs, fill: tuple[float, ...]) -> Any:
+    """A few bands at a time: on the CPU, DALI 2.4 crashes on more fill values than that for 8-bit pixels."""
+    window = {"start": fed["anchor"], "shape": fed["shape"], "axis_names": "HW", "out_of_bounds_policy": "pad"}
+    if len(fill) <= _MOST_FILLS:
+        return fn.slice(picture, fill_values=fill, **window)
+    groups = [slice(at, min(at + _MOST_FILLS, len(fill))) for at in range(0, len(fill), _MOST_FILLS)]
+    return fn.cat(*[fn.slice(picture[:, :, bands], fill_values=fill[bands], **window) for bands in groups], axis=2)
+
+
 def _view(picture: Any, fed: Inputs, effects: Effects, blueprint: Blueprint) -> Any:
     if "origin" in fed:  # Otherwise the resize would read beyond the box, into what other views need.
         picture = fn.slice(picture, start=fed["origin"], shape=fed["extent"], axis_names="HW")
@@ -71,14 +81,7 @@ def _view(picture: Any, fed: Inputs, effects: Effects, blueprint: Blueprint) -> 
     if fed["mirrored"]:
         picture = fn.flip(picture, vertical=fed["vertical"], horizontal=fed["horizontal"])
     if fed["padded"]:
-        picture = fn.slice(
-            picture,
-            start=fed["anchor"],
-            shape=fed["shape"],
-            axis_names="HW",
-            out_of_bounds_policy="pad",
-            fill_values=blueprint.fill,
-        )
+        picture = _padded(picture, fed, blueprint.fill)
     if fed["transposed"]:
         picture = fn.transpose(picture, perm=[1, 0, 2], transpose_layout=False)
     for number, (operators, names) in enumerate(effects):
