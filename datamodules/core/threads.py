@@ -13,6 +13,9 @@ from datamodules.core.order import Step
 
 PREFETCH_BYTES = 512 << 20
 _PART_SECONDS = 4e-3  # A smaller part spends too much of its time in Python.
+# A training step begins by launching kernels at an idle GPU, and that is when workers' bids for the GIL cost most.
+# So where batches are ready and steps are long, new work waits a little.
+_HEAD_START_SECONDS = 8e-3
 _INLINE_SECONDS = 250e-6  # A batch this cheap costs less than handing it to a thread and back.
 
 
@@ -20,8 +23,8 @@ class _Pending:
     """A job whose parts are with the pool. The thread that finishes the last part stages it."""
 
     def __init__(self, job: Job, parts: int) -> None:
-        self.job, self.seconds = job, 0.0
-        self._left, self._lock, self._done = parts, threading.Lock(), threading.Event()
+        self.job, self.parts, self.seconds = job, parts, 0.0
+        self._left, self._lock, self.done = parts, threading.Lock(), threading.Event()
         self._errors: dict[int, BaseException] = {}
 
     def work(self, rows: slice) -> None:
@@ -42,13 +45,21 @@ class _Pending:
         except BaseException as error:
             self._errors[0] = error
         self.seconds += time.perf_counter() - began
-        self._done.set()
+        self.done.set()
 
     def result(self) -> Job:
-        self._done.wait()
+        self.done.wait()
         if self._errors:
             raise self._errors[min(self._errors)]
         return self.job
+
+
+def _hand_out(pool: ThreadPoolExecutor, pending: _Pending, delay: float) -> None:
+    if delay:
+        time.sleep(delay)
+    count, parts = len(pending.job), pending.parts
+    for part in range(parts):
+        pool.submit(pending.work, slice(part * count // parts, (part + 1) * count // parts))
 
 
 class ThreadStream:
@@ -60,9 +71,11 @@ class ThreadStream:
         self._pending: deque[_Pending] = deque()
         self._depth = 1 if workers else 0
         self._sample_seconds = _PART_SECONDS
+        self._returned, self._unhurried = time.perf_counter(), False
         weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
 
     def __next__(self) -> Job:
+        self._unhurried = time.perf_counter() - self._returned > 3 * _HEAD_START_SECONDS
         self._submit()
         if self._pending:
             pending = self._pending.popleft()
@@ -78,6 +91,7 @@ class ThreadStream:
             cheap = self._sample_seconds * len(job) < _INLINE_SECONDS
             self._depth = 0 if cheap else min(self._prefetch, max(PREFETCH_BYTES // max(job.nbytes, 1), 1))
             self._submit()
+        self._returned = time.perf_counter()
         return job
 
     def _submit(self) -> None:
@@ -87,8 +101,10 @@ class ThreadStream:
             enough = min(self._workers, -(-2 * self._workers // self._depth))
             parts = max(min(enough, len(job), int(len(job) * self._sample_seconds / _PART_SECONDS)), 1)
             self._pending.append(pending := _Pending(job, parts))
-            for part in range(parts):
-                self._pool.submit(pending.work, slice(part * len(job) // parts, (part + 1) * len(job) // parts))
+            if self._unhurried and len(self._pending) > 2 and self._pending[1].done.is_set():
+                self._pool.submit(_hand_out, self._pool, pending, _HEAD_START_SECONDS)
+            else:
+                _hand_out(self._pool, pending, 0)
 
     def close(self) -> None:
         # The collector may close an abandoned iterator on one of the pool's own threads, which cannot wait for itself.
