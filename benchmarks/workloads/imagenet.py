@@ -1,7 +1,9 @@
 """ImageNet training: a random resized crop to 224x224, a mirror and normalisation, as float32 (64, 3, 224, 224)."""
 
+import multiprocessing
 import shutil
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,7 @@ def generate(folder: Path) -> None:
         shutil.copytree(first, first.with_name(str(label)))
 
 
-def _torchvision(data: Path, scratch: Path, batch_size: int = BATCH, **options: Any) -> Iterator[Any]:
-    from torchvision.datasets import ImageFolder
-    from torchvision.io import decode_image
+def _recipe() -> Any:
     from torchvision.transforms import v2
 
     steps = [
@@ -38,8 +38,36 @@ def _torchvision(data: Path, scratch: Path, batch_size: int = BATCH, **options: 
         v2.ToDtype(torch.float32, scale=True),
         v2.Normalize(IMAGENET_MEAN, IMAGENET_STD, inplace=True),
     ]
-    dataset = ImageFolder(data / "train", v2.Compose(steps), loader=lambda path: decode_image(path, "RGB"))
+    return v2.Compose(steps)
+
+
+def _torchvision(data: Path, scratch: Path, batch_size: int = BATCH, **options: Any) -> Iterator[Any]:
+    from torchvision.datasets import ImageFolder
+    from torchvision.io import decode_image
+
+    dataset = ImageFolder(data / "train", _recipe(), loader=lambda path: decode_image(path, "RGB"))
     return stock(dataset, batch_size, **options)
+
+
+def _encoded(sample: tuple[str, int]) -> tuple[bytes, int]:
+    return Path(sample[0]).read_bytes(), sample[1]
+
+
+def _litdata(data: Path, scratch: Path) -> Iterator[Any]:
+    """From a converted copy of the JPEGs in chunks, through torchvision's decoder and transforms."""
+    from litdata import StreamingDataLoader, StreamingDataset, optimize
+    from torchvision.datasets import ImageFolder
+    from torchvision.io import decode_image
+
+    def finished(sample: tuple[bytes, int]) -> Any:
+        return recipe(decode_image(torch.frombuffer(bytearray(sample[0]), dtype=torch.uint8), "RGB")), sample[1]
+
+    recipe, samples = _recipe(), ImageFolder(data / "train").samples
+    with redirect_stdout(None):
+        optimize(_encoded, samples, str(scratch), chunk_bytes="64MB", num_workers=1, start_method="fork", verbose=False)
+    multiprocessing.set_start_method(None, force=True)
+    dataset = StreamingDataset(str(scratch), shuffle=True, drop_last=True, transform=finished)
+    return endless(StreamingDataLoader(dataset, batch_size=BATCH, num_workers=CORES, persistent_workers=True))
 
 
 def _albumentations(data: Path, scratch: Path) -> Iterator[Any]:
@@ -106,4 +134,10 @@ OURS = {
     "ours, cache filling": ours("imagenet", "filling", **_SETTINGS),
     "ours, backend=dali": ours("imagenet", "off", backend="dali", **_SETTINGS),
 }
-PEERS = {"FFCV raw": _ffcv, "DALI": _dali, "torchvision": _torchvision, "Albumentations": _albumentations}
+PEERS = {
+    "FFCV raw": _ffcv,
+    "DALI": _dali,
+    "torchvision": _torchvision,
+    "Albumentations": _albumentations,
+    "litdata": _litdata,
+}
