@@ -3,30 +3,22 @@
 import csv
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from numpy.typing import NDArray
 
 from datamodules.core.module import DataModule
-from datamodules.core.placement import current_placement
+from datamodules.core.predictions import delivered, gathered
 from datamodules.errors import ConfigError
 
 
-def delivered(data: DataModule, trainer: Trainer) -> Iterator[int]:
-    """The samples that this rank predicts on, as they come, so that batches need no index. Read it batch by batch."""
-    source = data.source("predict")
-    for step in data.build_order(source, "predict", current_placement()).steps(0, 0):
-        skipped = getattr(trainer.predict_dataloaders, "skipped", {})
-        yield from (index for index in step.indices.tolist() if not skipped or source.name(index) not in skipped)
-
-
 class RowWriter(Callback):
-    """Gathers `predict_step`'s (B, N) results on rank 0, in file order. Ranks need not share a disk."""
+    """Gathers `predict_step`'s (B, N) results on rank 0, in file order."""
 
     def __init__(self, data: DataModule, folder: Path) -> None:
         self.folder, self._data = folder, data
@@ -45,7 +37,7 @@ class RowWriter(Callback):
             csv.writer(file).writerows([header, *rows])
 
     def on_predict_start(self, trainer: Trainer, model: LightningModule) -> None:
-        self._coming = delivered(self._data, trainer)
+        self._coming = chain.from_iterable(delivered(self._data, trainer))
 
     def on_predict_batch_end(
         self,
@@ -63,9 +55,7 @@ class RowWriter(Callback):
 
     def on_predict_end(self, trainer: Trainer, model: LightningModule) -> None:
         own, self._rows, self._coming = self._rows, [], iter(())
-        ranks: list[Any] = [own] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.gather_object(own, ranks if trainer.is_global_zero else None)
+        ranks = gathered(own, trainer)
         if trainer.is_global_zero and own:
             indices, rows = map(np.concatenate, zip(*(part for rank in ranks for part in rank), strict=True))
             indices, order = np.unique(indices, return_index=True)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from datamodules.core.placement import current_placement
+from datamodules.core.predictions import delivered, gathered
 from datamodules.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 class PredictionWriter(Callback):
     """Writes `predictions.jsonl` on rank 0: for each sample, in order, its name and its row of `predict_step`'s result.
 
-    That is a dict of tensors, or one tensor. A `next_id` is also given as text.
+    That is a dict of tensors, or one tensor. A `next_id` is also given as text. The rows of `pad_last` are left out.
     """
 
     def __init__(self, data: "TokenDataModule", folder: Path) -> None:
@@ -26,16 +25,8 @@ class PredictionWriter(Callback):
         self._coming: Iterator[list[int]] = iter(())
         self._rows: dict[int, dict[str, Any]] = {}
 
-    def _batches(self, trainer: Trainer) -> Iterator[list[int]]:
-        """Each batch's samples, without the rows that `pad_last` adds, so that batches need no index."""
-        source = self._data.source("predict")
-        for step in self._data.build_order(source, "predict", current_placement()).steps(0, 0):
-            skipped = getattr(trainer.predict_dataloaders, "skipped", {})
-            if kept := [index for index in step.indices.tolist() if not skipped or source.name(index) not in skipped]:
-                yield kept
-
     def on_predict_start(self, trainer: Trainer, model: LightningModule) -> None:
-        self._coming, self._rows = self._batches(trainer), {}
+        self._coming, self._rows = delivered(self._data, trainer), {}
 
     def on_predict_batch_end(
         self,
@@ -54,9 +45,7 @@ class PredictionWriter(Callback):
             self._rows[index] = {name: values[row] for name, values in columns.items()}
 
     def on_predict_end(self, trainer: Trainer, model: LightningModule) -> None:
-        shares: list[Any] = [self._rows] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.gather_object(self._rows, shares if trainer.is_global_zero else None)
+        shares = gathered(self._rows, trainer)
         if not trainer.is_global_zero:
             return
         source, tokenizer = self._data.source("predict"), self._data.text_tokenizer()

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from datamodules.core.placement import distributed
+from datamodules.core.predictions import delivered, gathered
 from datamodules.errors import ConfigError
-from datamodules.imaging.predictions import delivered
 from datamodules.imaging.source import Pixels
 from datamodules.segmentation.labels import VOID
 from datamodules.segmentation.patches import pictures_of
@@ -35,7 +33,7 @@ class PredictionWriter(Callback):
         self._module, self._folder = module, module.output_folder(folder)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._coming = delivered(self._module, trainer)
+        self._coming: Iterator[int] = itertools.chain.from_iterable(delivered(self._module, trainer))
         self._dtype = np.uint8 if self._module.ignore_index == VOID else np.uint16
         self._packed: list[Packed] = []
 
@@ -66,10 +64,7 @@ class PredictionWriter(Callback):
         return labels.astype(self._dtype)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        shares: list[Any] = [self._packed]
-        if distributed():
-            shares = [None] * dist.get_world_size()
-            dist.all_gather_object(shares, self._packed)
+        shares = gathered(self._packed, trainer)
         if trainer.is_global_zero:
             self._folder.mkdir(parents=True, exist_ok=True)
             packed = {sample[0]: sample for share in shares for sample in share}
