@@ -35,6 +35,8 @@ class _Rows(Dataset[Any]):
 
 
 def _memory_map(data: Path, scratch: Path, **options: Any) -> Iterator[Any]:
+    # Having freed a large block, glibc keeps smaller ones. Otherwise page faults halve the rate of some runs.
+    np.empty(30 << 20, np.uint8)
     return stock(_Rows(data / "train.bin"), BATCH, **options)
 
 

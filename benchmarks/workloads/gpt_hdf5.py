@@ -1,6 +1,7 @@
 """GPT samples in gzip HDF5 shards, shuffled, as int64 `input_ids` and `labels` of (64, 2048)."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,12 @@ class _Rows(Dataset[Any]):
         return {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(np.where(mask, labels, -100))}
 
 
-def _h5py(data: Path, scratch: Path) -> Iterator[Any]:
-    return stock(_Rows(data), BATCH)
+def _h5py(data: Path, scratch: Path, **options: Any) -> Iterator[Any]:
+    return stock(_Rows(data), BATCH, **options)
 
 
 OURS = {
     "ours": ours("gpt_hdf5", "off", **_SETTINGS),
     "ours, backend=dali": ours("gpt_hdf5", "off", backend="dali", **_SETTINGS),
 }
-PEERS = {"h5py": _h5py}
+PEERS = {"h5py": _h5py, "h5py, no workers": partial(_h5py, num_workers=0, persistent_workers=False)}

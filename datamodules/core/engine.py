@@ -3,15 +3,16 @@
 import itertools
 import logging
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 from datamodules.core.job import Job
-from datamodules.core.order import Order
+from datamodules.core.order import Order, Step
 from datamodules.core.placement import CPU, Placement
 from datamodules.core.processes import Delivery, Processes
+from datamodules.core.reading import ReadingBatcher, ReadingStream
 from datamodules.core.source import Source, Split
-from datamodules.core.threads import ThreadStream
+from datamodules.core.threads import Stream, ThreadStream
 from datamodules.errors import DataModulesError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Engine:
         self._in_processes = stock and self._workers > 0
         device = CPU if self._in_processes else placement.device
         self._batcher = module.build_batcher(source, split, module.backend, device, self._workers)
-        self._ahead: dict[tuple[int, int, int], ThreadStream] = {}
+        self._ahead: dict[tuple[int, int, int], Stream] = {}
         self._idle: list[Processes] = []
         log.info("%s: %d worker %s", split, self._workers, "processes" if self._in_processes else "threads")
 
@@ -55,7 +56,7 @@ class Engine:
         if stream is None:
             later = (order.steps(seed, later) for later in itertools.count(epoch + 1)) if look_ahead else ()
             steps = itertools.chain(order.steps(seed, epoch, first), itertools.chain.from_iterable(later))
-            stream = ThreadStream(self._batcher, steps, self._workers, self._module.prefetch_factor)
+            stream = self._stream(steps)
         try:
             for _ in range(first, len(order) - 1):
                 yield next(stream)
@@ -69,6 +70,12 @@ class Engine:
         else:
             stream.close()
         yield last
+
+    def _stream(self, steps: Iterator[Step]) -> Stream:
+        batcher, workers, prefetch = self._batcher, self._workers, self._module.prefetch_factor
+        if workers and isinstance(batcher, ReadingBatcher) and batcher.reads_ahead:
+            return ReadingStream(batcher, steps, workers, prefetch)
+        return ThreadStream(batcher, steps, workers, prefetch)
 
     def _run_processes(self, order: Order, seed: int, epoch: int, first: int) -> Generator[Delivery, None, None]:
         if not self._idle:

@@ -1,7 +1,7 @@
 """The seam between the loader and a family: a batcher turns each step into a job, and a job into a batch."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,11 +30,7 @@ class Batcher(ABC):
         """Let go of files and finish pending writes."""
 
     def run(self, step: Step) -> "Job":
-        """Do a whole job on the calling thread."""
-        job = self.start(step)
-        job.work(slice(0, len(job)))
-        job.stage()
-        return job
+        return self.start(step).finish()
 
 
 class Job(ABC):
@@ -64,6 +60,12 @@ class Job(ABC):
     @abstractmethod
     def batch(self) -> Any:
         """The finished batch, on the consumer's thread and CUDA stream."""
+
+    def finish(self) -> Self:
+        """Do the whole job on the calling thread."""
+        self.work(slice(0, len(self)))
+        self.stage()
+        return self
 
     def work(self, rows: slice) -> None:
         """`fill`, under the `on_error` policy."""

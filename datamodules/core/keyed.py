@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from datamodules.core.jit import brief
+from datamodules.core.jit import brief, inlined
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 10
@@ -29,28 +29,40 @@ def _mix(state: Any, word: Any) -> Any:
     return x ^ (x >> np.uint64(31))
 
 
+@inlined
+def _feistel(x: Any, half: Any, state: Any) -> Any:
+    """A keyed bijection of the numbers of twice `half` bits."""
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    left, right = x >> half, x & mask
+    for turn in range(_ROUNDS):
+        left, right = right, left ^ (_mix(state, right * np.uint64(_ROUNDS) + np.uint64(turn)) & mask)
+    return (left << half) | right
+
+
 @brief
 def permute(positions: NDArray[np.int64], size: int, secret: int, window: int) -> NDArray[np.int64]:
     """Where a keyed bijection of `range(size)` sends `positions`. Each stretch of `window` maps onto itself.
 
     A Feistel network permutes the next power of four, and is applied again until the result is in range.
     """
-    result = np.empty(len(positions), np.int64)
-    for i, position in enumerate(positions):
-        start = position - position % window
-        count = np.uint64(min(window, size - start))
+    starts, result = positions - positions % window, np.empty(len(positions), np.int64)
+    counts, walking = np.minimum(window, size - starts).astype(np.uint64), np.arange(len(positions))
+    xs, halves, states = (positions - starts).astype(np.uint64), np.empty_like(counts), np.empty_like(counts)
+    for i, count in enumerate(counts):
         half = np.uint64(4)  # Narrower halves mix poorly.
         while (count - np.uint64(1)) >> (half + half):
             half += np.uint64(1)
-        mask, state, x = (np.uint64(1) << half) - np.uint64(1), _mix(secret, start), np.uint64(position - start)
-        while True:
-            left, right = x >> half, x & mask
-            for turn in range(_ROUNDS):
-                left, right = right, left ^ (_mix(state, right * np.uint64(_ROUNDS) + np.uint64(turn)) & mask)
-            x = (left << half) | right
-            if x < count:
-                break
-        result[i] = start + np.int64(x)
+        halves[i], states[i] = half, _mix(secret, starts[i])
+    left = len(positions)
+    while left:
+        for i in range(left):  # A loop of its own, so that it is vectorised.
+            xs[i] = _feistel(xs[i], halves[i], states[i])
+        walked, left = left, 0
+        for i in range(walked):
+            x, which = xs[i], walking[i]
+            result[which] = starts[which] + np.int64(x)
+            xs[left], halves[left], states[left], walking[left] = x, halves[i], states[i], which
+            left += x >= counts[which]
     return result
 
 

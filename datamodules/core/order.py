@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from datamodules.core.samplers import Indices, Sampler
 
 AFTER_TRAINING = -1
 """The epoch of an evaluation pass outside `fit`."""
+_SAMPLED_AT_ONCE = 4096
 
 
 class Step(NamedTuple):
@@ -71,9 +73,13 @@ class Order:
 
     def steps(self, seed: int, epoch: int, first: int = 0) -> Iterator[Step]:
         """This rank's steps of one epoch, from step `first`."""
-        for number in range(first, len(self)):
-            start, stop = self.position(number), self.position(number + 1)
-            each, extra = divmod(stop - start, self.ranks)
+        last = max(len(self) - 2, first)  # Only the last two steps can be short.
+        together = max(_SAMPLED_AT_ONCE // self.batch_size, 1)
+        for low, high in pairwise(chain(range(first, last, together), range(last, len(self) + 1))):
+            start = self.position(low)
+            each, extra = divmod(self.position(low + 1) - start, self.ranks)
             start += self.rank * each + min(self.rank, extra)
-            positions = np.arange(start, start + each + (self.rank < extra), dtype=np.int64)
-            yield Step(seed, epoch, positions, self.sampler(seed, epoch, positions))
+            starts = start + self.global_batch * np.arange(high - low, dtype=np.int64)
+            positions = starts[:, None] + np.arange(each + (self.rank < extra))
+            indices = self.sampler(seed, epoch, positions.ravel()).reshape(positions.shape)
+            yield from map(partial(Step, seed, epoch), positions, indices)

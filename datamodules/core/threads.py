@@ -4,9 +4,11 @@ import sys
 import threading
 import time
 import weakref
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from datamodules.core.job import Batcher, Job
 from datamodules.core.order import Step
@@ -17,6 +19,29 @@ _PART_SECONDS = 4e-3  # A smaller part spends too much of its time in Python.
 # So where batches are ready and steps are long, new work waits a little.
 _HEAD_START_SECONDS = 8e-3
 _INLINE_SECONDS = 250e-6  # A batch this cheap costs less than handing it to a thread and back.
+
+
+def settle(estimate: float, seconds: float) -> float:
+    """An estimate that falls at once and rises slowly, since waiting for the GIL only ever inflates a timing."""
+    return min(seconds, 0.9 * estimate + 0.1 * seconds)
+
+
+class Stream:
+    """Finished jobs in the order of their steps, from a pool of threads. An error surfaces at its own batch."""
+
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(max(threads, 1), "datamodules")
+        self._pending: deque[Any] = deque()
+        weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
+
+    @abstractmethod
+    def __next__(self) -> Job: ...
+
+    def close(self) -> None:
+        # The collector may close an abandoned iterator on one of the pool's own threads, which cannot wait for itself.
+        if sys is not None and not sys.is_finalizing():
+            self._pool.shutdown(wait=not threading.current_thread().name.startswith("datamodules"), cancel_futures=True)
+        self._pending.clear()
 
 
 class _Pending:
@@ -62,17 +87,17 @@ def _hand_out(pool: ThreadPoolExecutor, pending: _Pending, delay: float) -> None
         pool.submit(pending.work, slice(part * count // parts, (part + 1) * count // parts))
 
 
-class ThreadStream:
-    """Finished jobs, in the order of `steps`. An error surfaces at its own batch, not before."""
+class ThreadStream(Stream):
+    """Threads do whole jobs."""
+
+    _pending: deque[_Pending]
 
     def __init__(self, batcher: Batcher, steps: Iterator[Step], workers: int, prefetch: int) -> None:
+        super().__init__(workers)
         self._batcher, self._steps, self._workers, self._prefetch = batcher, steps, workers, prefetch
-        self._pool = ThreadPoolExecutor(max(workers, 1), "datamodules")
-        self._pending: deque[_Pending] = deque()
         self._depth = 1 if workers else 0
         self._sample_seconds = _PART_SECONDS
         self._returned, self._unhurried = time.perf_counter(), False
-        weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
 
     def __next__(self) -> Job:
         self._unhurried = time.perf_counter() - self._returned > 3 * _HEAD_START_SECONDS
@@ -85,9 +110,7 @@ class ThreadStream:
             job = self._batcher.run(next(self._steps))
             seconds = time.perf_counter() - began
         if self._workers:
-            # Falls at once and rises slowly, since waiting for the GIL only ever inflates a timing.
-            each = seconds / len(job)
-            self._sample_seconds = min(each, 0.9 * self._sample_seconds + 0.1 * each)
+            self._sample_seconds = settle(self._sample_seconds, seconds / len(job))
             cheap = self._sample_seconds * len(job) < _INLINE_SECONDS
             self._depth = 0 if cheap else min(self._prefetch, max(PREFETCH_BYTES // max(job.nbytes, 1), 1))
             self._submit()
@@ -105,9 +128,3 @@ class ThreadStream:
                 self._pool.submit(_hand_out, self._pool, pending, _HEAD_START_SECONDS)
             else:
                 _hand_out(self._pool, pending, 0)
-
-    def close(self) -> None:
-        # The collector may close an abandoned iterator on one of the pool's own threads, which cannot wait for itself.
-        if sys is not None and not sys.is_finalizing():
-            self._pool.shutdown(wait=not threading.current_thread().name.startswith("datamodules"), cancel_futures=True)
-        self._pending.clear()

@@ -51,7 +51,7 @@ class Transfer:
     def upload(self, *arrays: NDArray[Any] | torch.Tensor) -> list[torch.Tensor]:
         """The arrays on the device. The copies have ended on return, so their memory is free for reuse."""
         if not self.cuda:
-            return [torch.as_tensor(array, device=self.device) for array in arrays]
+            return [torch.from_numpy(array) if isinstance(array, np.ndarray) else array.cpu() for array in arrays]
         with self.side_stream():
             return [torch.as_tensor(array).to(self.device, non_blocking=True) for array in arrays]
 

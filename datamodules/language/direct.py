@@ -110,7 +110,7 @@ def read_pieces(pieces: Any, descriptors: Any, layouts: Any, item: int, width: i
     failed, held = np.zeros(len(pieces), np.bool_), (-1, -1)
     for piece in range(len(pieces)):
         file, start, count, place = pieces[piece]
-        layout, descriptor, target = layouts[file], descriptors[piece], out[place * item : (place + count) * item]
+        layout, descriptor, target = layouts[file], descriptors[file], out[place * item : (place + count) * item]
         chunk = layout[1]
         if chunk == INDIRECT:
             failed[piece] = True

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from datamodules.core.keyed import Draws, key
@@ -14,7 +13,7 @@ from datamodules.core.schema import Count, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError
 from datamodules.language.module import TokenDataModule
-from datamodules.language.rows import Planes, place_windows
+from datamodules.language.records import WindowRecords
 from datamodules.language.source import TokenSource
 
 
@@ -36,13 +35,13 @@ class Generated(TokenSource):
     def fingerprint(self) -> str:
         return f"{key(repr(self)):x}"
 
-    def place(self, indices: Indices, pad: int, rows: Indices, out: Planes) -> NDArray[np.uint64]:
+    def read(self, indices: Indices) -> WindowRecords:
         draws, room = Draws(self.secret, indices), self.sequence_length + 1
         counts = self.shortest + 1 + draws.below(room - self.shortest)
         tokens = draws.below(np.full((1, 1 if self.counting else room), self.vocab_size))
         if self.counting:
             tokens = (tokens + np.arange(room)) % self.vocab_size
-        return place_windows(tokens, counts, np.zeros(len(rows), np.int64), 0, pad, rows, out)
+        return WindowRecords(tokens, counts, np.zeros_like(counts))
 
 
 @datamodule

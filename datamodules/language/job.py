@@ -11,11 +11,14 @@ from torch.utils.data import default_collate
 
 from datamodules.core.dali import Runner, placed
 from datamodules.core.generators import borrowed_generators, seed_generators
-from datamodules.core.job import Batcher, Job
+from datamodules.core.job import Job
 from datamodules.core.keyed import key
 from datamodules.core.order import Step
+from datamodules.core.reading import ReadingBatcher
+from datamodules.core.samplers import Indices
 from datamodules.core.transfer import Transfer
 from datamodules.errors import DataError
+from datamodules.language.records import Records
 from datamodules.language.rows import blank, plane_names
 from datamodules.language.shards import POOL
 from datamodules.language.source import TokenSource
@@ -41,7 +44,7 @@ def _graph(planes: int) -> Any:
     return tuple(placed(fn.external_source(name=str(plane))) for plane in range(planes))
 
 
-class TokenBatcher(Batcher):
+class TokenBatcher(ReadingBatcher):
     source: TokenSource
 
     def __init__(self, source: TokenSource, form: Format, transfer: Transfer, *, dali: bool, **policy: bool) -> None:
@@ -49,9 +52,16 @@ class TokenBatcher(Batcher):
         self.form, self.transfer = form, transfer
         self.names = plane_names(packed=source.packed, masked=form.modelzoo)
         self.runner = Runner(partial(_graph, len(self.names)), 1, transfer) if dali else None
+        self.reads_ahead = not (dali or transfer.cuda or form.map_fn)
 
     def start(self, step: Step) -> Job:
         return TokenJob(self, step) if self.form.map_fn is None else MappedJob(self, step)
+
+    def read(self, indices: Indices) -> Records:
+        return self.source.read(indices)
+
+    def start_from(self, step: Step, records: Records, first: int) -> Job:
+        return TokenJob(self, step, (records, first))
 
     def close(self) -> None:
         POOL.clear()
@@ -60,15 +70,17 @@ class TokenBatcher(Batcher):
 class TokenJob(Job):
     _batcher: TokenBatcher
 
-    def __init__(self, batcher: TokenBatcher, step: Step) -> None:
+    def __init__(self, batcher: TokenBatcher, step: Step, ahead: tuple[Records, int] | None = None) -> None:
         super().__init__(batcher, step)
+        self._ahead = ahead
         shape = len(batcher.names), max(len(self), batcher.form.rows), batcher.source.sequence_length
         self._planes = batcher.transfer.allocate(shape, np.int32 if batcher.form.modelzoo else np.int64)
         self.nbytes = self._planes.nbytes
 
     def fill(self, rows: slice) -> None:
         source, form, indices = self._batcher.source, self._batcher.form, self.indices[rows]
-        highest = source.place(indices, form.pad_id, np.arange(rows.start, rows.stop), self._planes)
+        (records, first), self._ahead = self._ahead or (source.read(indices), 0), None  # Substitutes are read anew.
+        highest = records.place(first, form.pad_id, np.arange(rows.start, rows.stop), self._planes)
         if (top := highest.item(worst := highest.argmax())) >= (form.vocab_size or 1 << 31):
             raise DataError(
                 f"{source.name(indices.item(worst))} has the token id {top - (top >> 63 << 64):,}, which is outside "

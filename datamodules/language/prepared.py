@@ -156,6 +156,6 @@ def ids_needed(opened: Collection[Prepared]) -> int | None:
         for start in range(0, len(source), step):
             indices = np.arange(start, min(start + step, len(source)))
             with suppress(DataError):  # The loader reports it, or skips it.
-                tops = source.place(indices, 0, indices - start, out)
+                tops = source.read(indices).place(0, 0, indices - start, out)
                 highest = max(highest, int(tops.max(initial=0, where=tops < 1 << 31)))
     return highest + 1

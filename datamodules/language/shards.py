@@ -126,6 +126,8 @@ class Shards:
         self._layouts = np.array([shard.layout for shard in shards], np.int64)
         self._item = math.prod(self.item_shape) * self.dtype.itemsize
         self._at_once = max(POOL.capacity() // usable_cores(), 2)
+        # In the files' order, a file is opened and a chunk is unpacked once for all its pieces.
+        self._sorts = len(shards) > self._at_once or any(shard.layout.chunk not in (CONTIGUOUS, 1) for shard in shards)
         self._buffers, self._pinned = BufferPool(), pinned
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,17 +142,22 @@ class Shards:
 
     def read(self, starts: Indices, counts: Indices, room: int) -> NDArray[Any]:
         """Runs of items, as `(runs, room, *item_shape)`. What lies beyond a run's count is not initialised."""
-        out = self._buffers.take((len(starts), room, *self.item_shape), self.dtype)
+        runs = 1 << (len(starts) - 1).bit_length()  # Buffers of few sizes can be recycled.
+        out = self._buffers.take((runs, room, *self.item_shape), self.dtype)[: len(starts)]
         pieces = pieces_of(self.ends, starts, counts, room)
+        if self._sorts:
+            pieces = pieces[np.lexsort((pieces[:, 1], pieces[:, 0]))]
         step = len(pieces) if len(self.shards) <= self._at_once else self._at_once
         for first in range(0, len(pieces), step):
             self._read(pieces[first : first + step], out.reshape(-1, *self.item_shape))
         return out
 
     def _read(self, pieces: NDArray[np.int64], out: NDArray[Any]) -> None:
-        shards, files = self.shards, pieces[:, 0].tolist()
-        handles = {file: self._pinned or POOL.handles.get(shards[file]) or POOL.open(shards[file]) for file in {*files}}
-        descriptors = np.array([handles[file].descriptor for file in files], np.int32)
+        shards, files = self.shards, set(pieces[:, 0].tolist())
+        handles = {file: self._pinned or POOL.handles.get(shards[file]) or POOL.open(shards[file]) for file in files}
+        descriptors = np.empty(len(shards), np.int32)
+        for file, handle in handles.items():
+            descriptors[file] = handle.descriptor
         flat = out.reshape(-1).view(np.uint8)
         for piece in read_pieces(pieces, descriptors, self._layouts, self._item, self.dtype.itemsize, flat).tolist():
             file, start, count, place = pieces[piece].tolist()

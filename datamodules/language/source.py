@@ -12,7 +12,7 @@ from datamodules.core.keyed import key
 from datamodules.core.samplers import Indices
 from datamodules.core.source import Source
 from datamodules.language.ranges import Ranges
-from datamodules.language.rows import Planes, place_samples, place_windows
+from datamodules.language.records import MixedRecords, Records, SampleRecords, WindowRecords, window_room
 from datamodules.language.shards import Shards
 
 
@@ -25,8 +25,8 @@ class TokenSource(Source):
     """The position of sample 0 in its split, where this is one part of a split."""
 
     @abstractmethod
-    def place(self, indices: Indices, pad: int, rows: Indices, out: Planes) -> NDArray[np.uint64]:
-        """Write samples into `rows` of a batch, and return each one's highest id."""
+    def read(self, indices: Indices) -> Records:
+        """The samples' tokens, not yet laid out as a batch."""
 
     def stored(self, index: int) -> NDArray[Any]:
         """A sample as its file holds it."""
@@ -56,9 +56,9 @@ class StoredSamples(TokenSource):
     def fingerprint(self) -> str:
         return f"{key(_listing(self._shards)):x}"
 
-    def place(self, indices: Indices, pad: int, rows: Indices, out: Planes) -> NDArray[np.uint64]:
-        samples = self._shards.read(indices, np.ones_like(indices), 1).reshape(len(rows), -1, self.sequence_length)
-        return place_samples(samples, self._orders[self._shards.ends.searchsorted(indices, "right")], pad, rows, out)
+    def read(self, indices: Indices) -> Records:
+        samples = self._shards.read(indices, np.ones_like(indices), 1).reshape(len(indices), -1, self.sequence_length)
+        return SampleRecords(samples, self._orders[self._shards.ends.searchsorted(indices, "right")])
 
     def stored(self, index: int) -> NDArray[Any]:
         return self._shards.read(np.array([index]), np.array([1]), 1)[0, 0]
@@ -81,10 +81,10 @@ class Corpus(TokenSource):
     def fingerprint(self) -> str:
         return f"{key(_listing(self._shards), self.sequence_length):x}"
 
-    def place(self, indices: Indices, pad: int, rows: Indices, out: Planes) -> NDArray[np.uint64]:
-        counts = np.full(len(rows), room := self.sequence_length + 1)
-        tokens = self._shards.read(indices * self.sequence_length, counts, room)
-        return place_windows(tokens, counts, np.zeros(len(rows), np.int64), 0, pad, rows, out)
+    def read(self, indices: Indices) -> Records:
+        counts = np.full(len(indices), self.sequence_length + 1)
+        tokens = self._shards.read(indices * self.sequence_length, counts, window_room(self.sequence_length))
+        return WindowRecords(tokens, counts, np.zeros_like(counts))
 
     def stored(self, index: int) -> NDArray[Any]:
         room = self.sequence_length + 1
@@ -111,8 +111,8 @@ class Selection(TokenSource):
     def fingerprint(self) -> str:
         return f"{key(self._source.fingerprint, repr(self._chosen)):x}"
 
-    def place(self, indices: Indices, pad: int, rows: Indices, out: Planes) -> NDArray[np.uint64]:
-        return self._source.place(self._chosen[indices], pad, rows, out)
+    def read(self, indices: Indices) -> Records:
+        return self._source.read(self._chosen[indices])
 
     def stored(self, index: int) -> NDArray[Any]:
         return self._source.stored(self._inner(index))
@@ -146,11 +146,8 @@ class Chain(TokenSource):
     def fingerprint(self) -> str:
         return f"{key(*(part.fingerprint for part in self.parts)):x}"
 
-    def place(self, indices: Indices, pad: int, rows: Indices, out: Planes) -> NDArray[np.uint64]:
-        highest = np.empty(len(rows), np.uint64)
-        for part, members, inner in self._by_part(indices):
-            highest[members] = part.place(inner, pad, rows[members], out)
-        return highest
+    def read(self, indices: Indices) -> Records:
+        return MixedRecords([(part.read(inner), members) for part, members, inner in self._by_part(indices)])
 
     def stored(self, index: int) -> NDArray[Any]:
         ((part, _, inner),) = self._by_part(np.array([index]))

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from datamodules.core.cache import CacheSettings
@@ -22,7 +21,7 @@ from datamodules.errors import ConfigError, DataError
 from datamodules.hints import did_you_mean
 from datamodules.language.module import TokenDataModule
 from datamodules.language.ranges import Ranges
-from datamodules.language.rows import Planes, place_windows
+from datamodules.language.records import WindowRecords, window_room
 from datamodules.language.source import TokenSource
 from datamodules.language.store import Document, Encoding, Sections, Store, open_store
 from datamodules.language.tokenizer import Tokenizer
@@ -66,10 +65,10 @@ class Windows(TokenSource):
         extents = self._starts.tolist(), self._stops.tolist(), self.sequence_length, self._stride
         return f"{key(self._store.digest, repr(extents)):x}"
 
-    def place(self, indices: Indices, pad: int, rows: Indices, out: Planes) -> NDArray[np.uint64]:
+    def read(self, indices: Indices) -> WindowRecords:
         starts, counts, seen = self._windows(indices)
-        tokens = self._store.tokens.read(starts, counts, self.sequence_length + 1)
-        return place_windows(tokens, counts, seen * self._score_once, self._store.flag, pad, rows, out)
+        tokens = self._store.tokens.read(starts, counts, window_room(self.sequence_length))
+        return WindowRecords(tokens, counts, seen * self._score_once, self._store.flag)
 
 
 def column_text(record: Any, column: str) -> str:

@@ -46,6 +46,14 @@ def test_ranks_share_an_epoch_exactly(extra, batch, ranks, mode, data):
     assert [step.indices.tolist() for step in orders[0].steps(1, 2, first)] == shares[0][first:]
 
 
+@pytest.mark.parametrize(("batch", "first"), [(1, 0), (7, 0), (7, 600), (5000, 1)])
+def test_a_long_epoch_is_cut_into_steps_as_a_short_one_is(batch, first):
+    orders = [Order(Shuffled(50_002), batch, rank, 3) for rank in range(3)]
+    steps = itertools.zip_longest(*(order.steps(1, 2, first) for order in orders))
+    found = np.concatenate([step.indices for together in steps for step in together if step])
+    assert found.tolist() == epoch_of(Shuffled(50_002), 1, 2)[first * batch * 3 :]
+
+
 @pytest.mark.parametrize("length", [2, 3, 4, 5])
 def test_all_orders_of_a_small_set_are_equally_likely(length):
     orders = list(itertools.permutations(range(length)))
