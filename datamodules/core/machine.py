@@ -1,6 +1,7 @@
 """What this process may use of the machine, which in a container or a batch job is less than it has."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,12 @@ def usable_cores() -> int:
 def usable_memory() -> int:
     limits = (*_limits("memory.max"), *_limits("memory.limit_in_bytes", "memory"))
     return min([int(psutil.virtual_memory().total), *(limit for (limit,) in limits)])
+
+
+def files_to_keep() -> int:
+    """How many files one pool may keep open: an eighth of the limit, since a process has several pools, and readers."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max((1 << 16 if limit == resource.RLIM_INFINITY else min(limit, 1 << 16)) // 8, 1)
 
 
 def in_memory(folder: Path) -> bool:

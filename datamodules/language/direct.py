@@ -1,41 +1,22 @@
 """Reading arrays straight from their files, a batch in one call and without the GIL.
 
-h5py reads under one lock for the whole process. Here a chunk is found by walking the file's own B-tree (the HDF5 file
-format specification, "Version 1 B-trees"), so no table of chunks is built or kept. Whatever looks wrong is only
-reported: h5py then reads that piece, or says why it cannot.
+A chunk is found by walking the file's own B-tree (the HDF5 file format specification, "Version 1 B-trees"), so no table
+of chunks is built or kept. Whatever looks wrong is only reported: h5py then reads that piece, or says why it cannot.
 """
 
-import ctypes
 from typing import Any
 
 import numpy as np
-from deflate import _deflate
-from llvmlite import binding
-from numba import types
 from numpy.typing import NDArray
 
+from datamodules.core.hdf5 import pread, spare_room, unpack
 from datamodules.core.jit import brief, kernel
 
 CONTIGUOUS, INDIRECT = 0, -1
 """In place of the items in a chunk: there are no chunks, or only h5py can read them."""
 
-_LIBC, _LIBDEFLATE = ctypes.CDLL(None), ctypes.CDLL(_deflate.__file__)
-CAN_INFLATE = hasattr(_LIBDEFLATE, "libdeflate_zlib_decompress")
 _CHUNK_NODE = int.from_bytes(b"TREE\x01", "little")
 _CHILDREN = 64
-
-
-def _external(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
-    """A C function that kernels call by name, which unlike an address lets Numba cache them."""
-    function = getattr(library, name, _LIBC.abort)  # Never called if it is missing: see `CAN_INFLATE`.
-    binding.add_symbol(f"datamodules_{name}", ctypes.cast(function, ctypes.c_void_p).value)
-    return types.ExternalFunction(f"datamodules_{name}", result(*arguments))
-
-
-_pread = _external(_LIBC, "pread", types.intp, types.int32, types.uintp, types.intp, types.int64)
-_new_inflater = _external(_LIBDEFLATE, "libdeflate_alloc_decompressor", types.uintp)
-_free_inflater = _external(_LIBDEFLATE, "libdeflate_free_decompressor", types.void, types.uintp)
-_inflate = _external(_LIBDEFLATE, "libdeflate_zlib_decompress", types.int32, *[types.uintp] * 6)
 
 
 @brief
@@ -58,7 +39,7 @@ def find_chunk(descriptor: int, address: int, axes: int, first: int) -> tuple[in
     stride = axes + 3  # In words: the size and filter mask, an offset for each axis and one more, the child.
     node, above = np.empty(3 + _CHILDREN * stride, np.int64), 256
     while True:
-        words = _pread(descriptor, node.ctypes.data, node.nbytes, address) // 8
+        words = pread(descriptor, node.ctypes.data, node.nbytes, address) // 8
         level, children = (node[0] >> 40) & 0xFF, (node[0] >> 48) & 0xFFFF
         if words < 3 + children * stride or node[0] & 0xFF_FFFF_FFFF != _CHUNK_NODE or level >= above or not children:
             return -1, 0
@@ -71,32 +52,10 @@ def find_chunk(descriptor: int, address: int, axes: int, first: int) -> tuple[in
 
 
 @kernel
-def _unshuffle(planes: NDArray[np.uint8], width: int, out: NDArray[np.uint8]) -> None:
-    count = len(out) // width
-    for byte in range(width):
-        plane, spread = planes[byte * count : (byte + 1) * count], out[byte::width]
-        for i in range(count):
-            spread[i] = plane[i]
-
-
-@kernel
-def _decode_chunk(
-    descriptor: int, layout: Any, first: int, width: int, inflater: int, spare: Any, out: NDArray[np.uint8]
-) -> bool:
+def _decode_chunk(descriptor: int, layout: Any, first: int, width: int, spare: Any, out: NDArray[np.uint8]) -> bool:
     root, _, axes, deflated, shuffled = layout
-    address, size = find_chunk(descriptor, root, axes, first)
-    plain = spare[1, : len(out)] if shuffled else out
-    stored = spare[0] if deflated else plain
-    if address < 0 or size > len(stored) or _pread(descriptor, stored.ctypes.data, size, address) != size:
-        return False
-    if deflated:
-        if _inflate(inflater, stored.ctypes.data, size, plain.ctypes.data, len(plain), 0):
-            return False
-    elif size != len(plain):
-        return False
-    if shuffled:
-        _unshuffle(plain, width, out)
-    return True
+    sound: bool = unpack(descriptor, find_chunk(descriptor, root, axes, first), (deflated, shuffled), width, spare, out)
+    return sound
 
 
 @kernel
@@ -105,8 +64,7 @@ def read_pieces(pieces: Any, descriptors: Any, layouts: Any, item: int, width: i
     largest = 0
     for piece in range(len(pieces)):
         largest = max(largest, layouts[pieces[piece, 0], 1] * item)
-    spare = np.empty((3, largest + largest // 64 + 64), np.uint8)
-    inflater = _new_inflater() if largest and CAN_INFLATE else np.uintp(0)
+    spare = spare_room(largest)
     failed, held = np.zeros(len(pieces), np.bool_), (-1, -1)
     for piece in range(len(pieces)):
         file, start, count, place = pieces[piece]
@@ -115,19 +73,17 @@ def read_pieces(pieces: Any, descriptors: Any, layouts: Any, item: int, width: i
         if chunk == INDIRECT:
             failed[piece] = True
         elif chunk == CONTIGUOUS:
-            got = _pread(descriptor, target.ctypes.data, len(target), layout[0] + start * item)
+            got = pread(descriptor, target.ctypes.data, len(target), layout[0] + start * item)
             failed[piece] = got != len(target)
         elif chunk == count and start % chunk == 0:
-            failed[piece] = not _decode_chunk(descriptor, layout, start, width, inflater, spare, target)
+            failed[piece] = not _decode_chunk(descriptor, layout, start, width, spare, target)
         else:
             for first in range(start - start % chunk, start + count, chunk):
                 if held != (file, first):
-                    sound = _decode_chunk(descriptor, layout, first, width, inflater, spare, spare[2, : chunk * item])
+                    sound = _decode_chunk(descriptor, layout, first, width, spare, spare[2, : chunk * item])
                     failed[piece], held = failed[piece] or not sound, (file, first) if sound else (-1, -1)
                 low, high = max(start, first), min(start + count, first + chunk)
                 wanted, into = spare[2, (low - first) * item : (high - first) * item], target[(low - start) * item :]
                 for i in range(len(wanted)):
                     into[i] = wanted[i]
-    if inflater:
-        _free_inflater(inflater)
     return np.flatnonzero(failed)

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from datamodules.core.hdf5 import known_filters, native_type
 from datamodules.errors import DataError, DataModulesError
-from datamodules.language.direct import CAN_INFLATE, INDIRECT, find_chunk
+from datamodules.language.direct import INDIRECT, find_chunk
 from datamodules.language.shards import HDF5_FAULTS, Layout, Shard, version
-
-_SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
-_PIPELINES = {(), (_SHUFFLE,)} | ({(_DEFLATE,), (_SHUFFLE, _DEFLATE)} if CAN_INFLATE else set())
 
 
 class Notes(NamedTuple):
@@ -75,7 +73,7 @@ def hdf5_shard(path: Path, name: str, limit: int) -> Shard:
                 raise DataError(f"{path} holds {dtype} {shape}, not token ids as (tokens,), (n, S) or (n, rows, S).")
             if (size := max(math.prod(shape[1:]), math.prod(dataset.chunks or ())) * dtype.itemsize) > limit:
                 raise DataError(f"{path} has rows or chunks of {size:,} bytes. If that is right, raise max_read_bytes.")
-            own = dataset.file.filename == file.filename and not file.userblock_size and dtype.isnative
+            own = not file.userblock_size and native_type(file.id, dataset.id) is not None
             layout = (own and shape[0] and _direct_layout(path, dataset)) or Layout(chunk=INDIRECT)
             return Shard(path, version(path), np.dtype(f"{dtype.kind}{dtype.itemsize}"), shape, layout, name)
     except DataModulesError:
@@ -86,13 +84,9 @@ def hdf5_shard(path: Path, name: str, limit: int) -> Shard:
 
 def _direct_layout(path: Path, dataset: Any) -> Layout | None:
     """Where the items lie, if they can be read without h5py."""
-    if not dataset.id.get_type().equal(h5py.h5t.py_create(dataset.dtype)):
-        return None
     if dataset.chunks is None:
         return None if (address := dataset.id.get_offset()) is None else Layout(address)
-    properties = dataset.id.get_create_plist()
-    filters = tuple(properties.get_filter(number)[0] for number in range(properties.get_nfilters()))
-    if filters not in _PIPELINES or dataset.chunks[1:] != dataset.shape[1:]:
+    if (filters := known_filters(dataset.id.get_create_plist())) is None or dataset.chunks[1:] != dataset.shape[1:]:
         return None
     # h5py does not give the B-tree's address. It is in the header's layout message: version 3, chunked, the number
     # of axes, the address, and the chunk's shape. The first chunk, which h5py can locate, confirms the find.
@@ -105,4 +99,4 @@ def _direct_layout(path: Path, dataset: Any) -> Layout | None:
         root, first = int.from_bytes(found[1], "little", signed=True), dataset.id.chunk_iter(lambda chunk: chunk)
         if first is None or find_chunk(file.fileno(), root, axes, 0) != (first.byte_offset, first.size):
             return None
-    return Layout(root, dataset.chunks[0], axes, _DEFLATE in filters, _SHUFFLE in filters)
+    return Layout(root, dataset.chunks[0], axes, *filters)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import resource
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.buffers import BufferPool
-from datamodules.core.machine import usable_cores
+from datamodules.core.machine import files_to_keep, usable_cores
 from datamodules.core.samplers import Indices
 from datamodules.errors import DataError
 from datamodules.language.direct import CONTIGUOUS, pieces_of, read_pieces
@@ -91,17 +90,11 @@ class _Pool:
         self.handles: dict[Shard, Handle] = {}
         self._lock = threading.Lock()
 
-    @staticmethod
-    def capacity() -> int:
-        """An eighth of the limit: a handle may take two descriptors, and readers may hold as many again."""
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return max((1 << 16 if limit == resource.RLIM_INFINITY else min(limit, 1 << 16)) // 8, 1)
-
     def open(self, shard: Shard) -> Handle:
         handle = Handle(shard)
         with self._lock:
             handles = self.handles
-            while len(handles) >= self.capacity():
+            while len(handles) >= files_to_keep():
                 del handles[next(iter(handles))]
             return handles.setdefault(shard, handle)
 
@@ -125,7 +118,7 @@ class Shards:
         self.ends = np.cumsum([shard.shape[0] for shard in shards], dtype=np.int64)
         self._layouts = np.array([shard.layout for shard in shards], np.int64)
         self._item = math.prod(self.item_shape) * self.dtype.itemsize
-        self._at_once = max(POOL.capacity() // usable_cores(), 2)
+        self._at_once = max(files_to_keep() // usable_cores(), 2)
         # In the files' order, a file is opened and a chunk is unpacked once for all its pieces.
         self._sorts = len(shards) > self._at_once or any(shard.layout.chunk not in (CONTIGUOUS, 1) for shard in shards)
         self._buffers, self._pinned = BufferPool(), pinned

@@ -2,49 +2,83 @@
 
 import math
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import h5py
+from numpy.typing import NDArray
 
 from datamodules.core.files import stamp
+from datamodules.core.hdf5 import native_type
+from datamodules.core.machine import files_to_keep
 from datamodules.errors import DataError
 from datamodules.imaging.decode import reading
+from datamodules.segmentation.h5arrays import Located, read_contiguous, read_deflated
 from datamodules.segmentation.recent import Recent
 
-_OPEN_FILES = 64
+_OPEN_FILES = 256  # Each holds some megabytes of metadata.
+_METADATA_BYTES = 4096
+
+
+class OpenFile:
+    """It is read through a descriptor of its own, and closes with its last reference.
+
+    Opened by name, HDF5 would share a descriptor with every other user of the file in this process and in its parent,
+    and lock it against the user's own writing.
+    """
+
+    def __init__(self, path: str) -> None:
+        with ExitStack() as stack:
+            self._path, self._raw = path, stack.enter_context(open(path, "rb", buffering=_METADATA_BYTES))
+            self.file = stack.enter_context(h5py.File(self._raw, "r"))
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self._direct, self._contiguous = not self.file.userblock_size, dict[str, Located]()
+
+    def array(self, name: str, max_values: int) -> tuple[Any, Callable[[], NDArray[Any]]]:
+        """The `shape` and `dtype` of an array that is safe to read, and the function that reads it."""
+        found, identifier = (self._contiguous[name], None) if name in self._contiguous else self._locate(name)
+        if found is None or not 0 < math.prod(found.shape) <= max_values:
+            array = array_in(self.file, name, self._path, max_values)
+            return array, lambda: array[()]
+
+        def read() -> NDArray[Any]:
+            if found.address is None:
+                values = read_deflated(self._raw.fileno(), found, identifier)
+            else:
+                values = read_contiguous(self._raw.fileno(), found)
+            return array_in(self.file, name, self._path, max_values)[()] if values is None else values
+
+        return found, read
+
+    def _locate(self, name: str) -> tuple[Located | None, Any]:
+        with suppress(KeyError, ValueError):  # `array_in` says what is wrong.
+            identifier = h5py.h5d.open(self.file.id, name.encode())
+            if self._direct and (dtype := native_type(self.file.id, identifier)) is not None:
+                found = Located(identifier.shape or (0,), dtype, identifier.get_offset())
+                if found.address is not None:
+                    self._contiguous[name] = found
+                return found, identifier
+        return None, None
 
 
 @contextmanager
 def open_hdf5(path: str) -> Iterator[Any]:
-    """A file, whose errors name it.
-
-    It is read through a descriptor of its own. Opened by name, HDF5 would share one with every other user of the file
-    in this process and in its parent, and lock it against the user's own writing.
-    """
-    with reading(path), open(path, "rb", buffering=0) as raw, h5py.File(raw, "r") as file:
-        yield file
-
-
-class _Open:
-    def __init__(self, path: str) -> None:
-        stack = ExitStack()
-        self.file = stack.enter_context(open_hdf5(path))
-        weakref.finalize(self, stack.close)
+    """An `h5py.File`, whose errors name it."""
+    with reading(path), closing(OpenFile(path)) as opened:
+        yield opened.file
 
 
 class OpenFiles:
     """Keeps files open, each process for itself, until they change or many others have been read."""
 
     def __init__(self) -> None:
-        self._recent = Recent(_OPEN_FILES)
+        self._recent = Recent(min(_OPEN_FILES, files_to_keep()))
 
     @contextmanager
-    def __call__(self, path: str) -> Iterator[Any]:
+    def __call__(self, path: str) -> Iterator[OpenFile]:
         with reading(path):
-            held = self._recent.get((path, stamp([path])), lambda: _Open(path))
-            yield held.file
+            yield self._recent.get((path, stamp([path])), lambda: OpenFile(path))
 
 
 def array_in(file: Any, name: str, path: str, max_values: int) -> Any:

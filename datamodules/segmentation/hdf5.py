@@ -6,7 +6,7 @@ example_<i>/image: (C, H, W), not normalised
 example_<i>/label: (H, W) class indices, (1, H, W) of 0 and 1, or (K, H, W) one-hot; any of them serves any `loss`
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,7 +20,7 @@ from datamodules.imaging.decode import Decoder
 from datamodules.imaging.source import Pixels
 from datamodules.segmentation.demo import scene
 from datamodules.segmentation.export import FOLDERS, write_examples
-from datamodules.segmentation.h5files import OpenFiles, array_in, open_hdf5
+from datamodules.segmentation.h5files import OpenFile, OpenFiles, open_hdf5
 from datamodules.segmentation.labels import VOID, histogram, plain_values, void_for
 from datamodules.segmentation.module import SegmentationDataModule
 from datamodules.segmentation.pairs import Layout, Pairs, Row, storage_type
@@ -42,23 +42,23 @@ class Examples(Pairs):
     def _group(self, record: int) -> str:
         return self.name(record).rpartition("/")[2]
 
-    def _array(self, file: Any, record: int, part: str) -> Any:
+    def _array(self, file: OpenFile, record: int, part: str) -> tuple[Any, Callable[[], Pixels]]:
         path, name = self.files(record)[0], f"{self._group(record)}/{part}"
-        array = array_in(file, name, path, 4 * self.decoder.max_pixels)
-        if array.ndim != 3 and (part, array.ndim) != ("label", 2):
+        array, read = file.array(name, 4 * self.decoder.max_pixels)
+        if len(array.shape) != 3 and (part, len(array.shape)) != ("label", 2):
             raise DataError(f"{path}/{name} has the shape {array.shape}, not (channels, height, width).")
         self.decoder.check_size(array.shape[-2], array.shape[-1], f"{path}/{name}")
-        return array
+        return array, read
 
     def header(self, record: int, part: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         with self._open(self.files(record)[0]) as file:
-            array = self._array(file, record, part)
+            array, _ = self._array(file, record, part)
             return array.shape, array.dtype
 
     def _values(self, record: int, part: str) -> Pixels:
         with self._open(self.files(record)[0]) as file:
-            values: Pixels = self._array(file, record, part)[()]
-            return values
+            _, read = self._array(file, record, part)
+            return read()
 
     def stored_shape(self, record: int) -> tuple[int, int]:
         _, height, width = self.header(record, "image")[0]

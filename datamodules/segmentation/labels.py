@@ -23,12 +23,22 @@ def void_for(num_classes: int) -> int:
 @kernel
 def _look_up(values: Pixels, table: NDArray[np.int32], out: Pixels) -> int:
     """Returns where the first value without a class is, or -1."""
+    bits = np.int32(0)
     for i in range(len(values)):
-        label = table[values[i]]
-        if label == _UNKNOWN:
-            return i
-        out[i] = label
-    return -1
+        out[i] = label = table[values[i]]
+        bits |= label
+    return int(np.argmax(table[values] == _UNKNOWN)) if bits < 0 else -1
+
+
+@kernel
+def _narrow(values: Pixels, out: Pixels) -> bool:
+    """Copy to 16 bits, and return whether every value is a whole number that fits."""
+    fits = True
+    for i in range(len(values)):
+        value = values[i]
+        out[i] = narrow = np.int32(value if (value >= 0) & (value <= WIDE_VOID) else 0)
+        fits &= narrow == value
+    return fits
 
 
 @kernel
@@ -65,10 +75,10 @@ def plain_values(mask: Pixels, path: str) -> Pixels:
     values = mask[:, :, 0]
     if values.dtype in (np.uint8, np.uint16):
         return np.ascontiguousarray(values)
-    with np.errstate(invalid="ignore"):
-        narrow = values.astype(np.uint16, order="C")
-    if (wrong := narrow != values).any():
-        raise DataError(f"{path} has the label {values[wrong][0]}, which is not a whole number from 0 to 65535.")
+    wide = np.ascontiguousarray(values, values.dtype if values.dtype in (np.int32, np.float32) else np.float64)
+    if not _narrow(wide.reshape(-1), (narrow := np.empty(values.shape, np.uint16)).reshape(-1)):
+        label = values[narrow != wide][0]
+        raise DataError(f"{path} has the label {label}, which is not a whole number from 0 to 65535.")
     return narrow
 
 

@@ -38,6 +38,61 @@ def test_any_stored_label_serves_any_loss(tmp_path, stored):
         assert dm.num_classes == 2 and np.array_equal(image, IMAGES) and np.array_equal(target, expected)
 
 
+GZIP = {"compression": "gzip", "chunks": (2, 3, 4)}
+
+
+@pytest.mark.parametrize("file_options", [{}, {"libver": "latest"}, {"userblock_size": 512}])
+@pytest.mark.parametrize(
+    ("options", "direct"),
+    [
+        ({}, True),
+        ({"dtype": "u2"}, True),
+        (GZIP, True),
+        (GZIP | {"shuffle": True, "dtype": "f4"}, True),
+        (GZIP | {"maxshape": (3, None, 10)}, False),
+        (GZIP | {"maxshape": (3, 8, None)}, False),
+        (GZIP | {"maxshape": (None, None, 40)}, False),
+        (GZIP | {"maxshape": (3, 20, 20)}, False),
+        (GZIP | {"maxshape": (3, 20, 20), "chunks": (1, 16, 16)}, False),
+        (GZIP | {"fletcher32": True}, False),
+        ({"dtype": ">u2"}, False),
+        ({"compression": "lzf"}, False),
+        ({"chunks": (1, 4, 4), "shuffle": True, "dtype": "i2"}, False),
+    ],
+)
+def test_any_storage_is_read_and_the_usual_ones_without_h5py(tmp_path, monkeypatch, file_options, options, direct):
+    with h5py.File(tmp_path / "a.h5", "w", **file_options) as file:
+        file.attrs["n_examples"] = 6
+        for number in range(6):
+            file.create_dataset(f"example_{number}/image", data=IMAGES[number], **options)
+            file[f"example_{number}/label"] = LABELS[number]
+    if direct and "userblock_size" not in file_options:
+        monkeypatch.delattr(h5py.Dataset, "__getitem__")
+    dm = module("hdf5_segmentation", tmp_path, use_worker_cache=False)
+    for image, target in (everything(dm), everything(dm)):
+        assert np.array_equal(image, IMAGES) and np.array_equal(target, LABELS)
+
+
+def test_unwritten_chunks_are_the_fill_value_and_damaged_ones_are_named(tmp_path):
+    path = write(tmp_path, compression="gzip") / "preprocessed_data-0_p0.h5"
+    with h5py.File(path, "r+") as file:
+        replace("example_0/image", shape=(3, 8, 10), dtype="u1", fillvalue=9, **GZIP)(file)
+        file["example_0/image"][:, 3:] = 5
+        chunk = file["example_2/image"].id.get_chunk_info(0)
+    image = everything(module("hdf5_segmentation", tmp_path))[0][0]
+    assert (image[:, :3] == 9).all() and (image[:, 3:] == 5).all()
+    with path.open("r+b") as file:
+        file.seek(chunk.byte_offset + chunk.size // 2)
+        file.write(b"damage")
+    with pytest.raises(DataError, match=r"data-0_p0\.h5"):
+        everything(module("hdf5_segmentation", tmp_path))
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", ">i4", "u8", "f2", "f8"])
+def test_labels_of_any_type_are_read(tmp_path, dtype):
+    assert np.array_equal(everything(module("hdf5_segmentation", write(tmp_path, LABELS.astype(dtype))))[1], LABELS)
+
+
 def test_splits(tmp_path):
     train, val = write(tmp_path / "train_input"), write(tmp_path / "eval_input", images=IMAGES // 2)
     for dm in (module("hdf5_segmentation", tmp_path), module("hdf5_segmentation", train, val_data_dir=val)):
@@ -102,6 +157,9 @@ def replace(name, **options):
         (replace("example_1/label", data=LABELS[0, :4]), "is 8x10, but its mask .* is 4x10"),
         (replace("example_1/label", data=LABELS[0] * 7), "has the label 7"),
         (replace("example_1/label", data=LABELS[0] / 2), "has the label 0.5"),
+        (replace("example_1/label", data=-LABELS[0]), "has the label -1,"),
+        (replace("example_1/label", data=LABELS[0] << 16), "has the label 65536,"),
+        (replace("example_1/label", data=np.full((8, 10), np.nan)), "has the label nan"),
         (replace("example_1/label", data=np.ones((2, 8, 10))), "not one-hot"),
         (replace("example_1/image", data=IMAGES[0].T), "has 10 channels"),
         (replace("example_1/image", shape=(3, 10**6, 10**6), dtype="u1", chunks=(1, 8, 8)), "max_pixels"),
