@@ -1,9 +1,5 @@
 """The stock engine: a `DataLoader`'s worker processes do whole jobs."""
 
-import math
-import os
-import pickle
-import shutil
 import signal
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.core.job import Batcher
 from datamodules.core.order import Step
+from datamodules.core.parcels import Mappings, Packer, Parcel
 from datamodules.errors import DataModulesError
 
 
@@ -30,23 +26,16 @@ class Delivery(NamedTuple):
         return self.content
 
 
-def _shared_room() -> float:
-    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf
+class _Jobs(Dataset[Parcel | DataModulesError]):
+    def __init__(self, batcher: Batcher, packer: Packer) -> None:
+        self._batcher, self._packer = batcher, packer
 
-
-class _Jobs(Dataset[Delivery | bytes | DataModulesError]):
-    def __init__(self, batcher: Batcher, workers: int) -> None:
-        self._batcher, self._workers = batcher, workers
-
-    def __getitem__(self, step: Step) -> Delivery | bytes | DataModulesError:
+    def __getitem__(self, step: Step) -> Parcel | DataModulesError:
         try:
             job = self._batcher.run(step)
-            delivery = Delivery(job.batch(), job.kept, job.skipped)
+            return self._packer.pack(Delivery(job.batch(), job.kept, job.skipped))
         except DataModulesError as error:
             return error  # Raised here, it would arrive with a traceback pasted into its message.
-        # Tensors travel in shared memory, which is tiny in a container, and running out of it is a bus error.
-        size = sum(leaf.nbytes for leaf in tree_leaves(delivery.content) if isinstance(leaf, torch.Tensor))
-        return delivery if _shared_room() > 2 * size * self._workers else pickle.dumps(delivery)
 
 
 class _Feed:
@@ -71,9 +60,9 @@ class Processes:
     """Worker processes that serve one pass at a time."""
 
     def __init__(self, batcher: Batcher, workers: int, prefetch: int, *, persistent: bool, pin: bool) -> None:
-        self._feed = _Feed()
+        self._feed, self._mappings = _Feed(), Mappings()
         self._loader = DataLoader(
-            _Jobs(batcher, workers),
+            _Jobs(batcher, Packer(self._mappings, workers)),
             batch_size=None,
             sampler=self._feed,
             collate_fn=_unchanged,
@@ -87,7 +76,11 @@ class Processes:
 
     def run(self, steps: Iterator[Step]) -> Iterator[Delivery]:
         self._feed.steps = steps
-        for result in self._loader:
-            if isinstance(result, DataModulesError):
-                raise result
-            yield pickle.loads(result) if isinstance(result, bytes) else result
+        try:
+            for result in self._loader:
+                if isinstance(result, DataModulesError):
+                    raise result
+                yield result
+        finally:
+            if not self._loader.persistent_workers:
+                self._mappings.blocks.clear()

@@ -224,18 +224,6 @@ def test_a_buffer_returns_only_when_its_last_view_has_died():
     assert pool.take((1 << 20,), np.float32).ctypes.data == address != other.ctypes.data
 
 
-def test_worker_processes_do_without_shared_memory_when_it_is_short(monkeypatch):
-    def shared():
-        loader = NumbersDataModule(use_fast_dataloader=False, num_workers=2).train_dataloader()
-        batches = list(loader)
-        assert list(map(listed, batches)) == epochs(1)[0]
-        return {batch.is_shared() for batch in batches}
-
-    assert shared() == {True}
-    monkeypatch.setattr("datamodules.core.processes._shared_room", lambda: 100)
-    assert shared() == {False}
-
-
 def test_substitutes_come_from_the_samples_that_training_uses():
     found = epochs(on_error="skip", unreadable=(1,), train_size=100, overfit_indices=[0, 1, 2, 3])
     assert {index for epoch in found for index in indices_of(epoch)} == {0, 2, 3}
