@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_BLOCKS = 4  # For each worker: two batches ahead, one in use, and the one before it.
-_ALIGNMENT = 64  # Also the room for a block's first byte, which says whether it is lent.
-_SMALL = 1 << 17  # These go through the pipe. Labels are often kept for an epoch, and must not hold a block.
+_BLOCKS = 4  # For each worker and tensor: two batches ahead, one in use, and the one before it.
+_HEADER = 64  # Its first byte says whether the block is lent.
+_SMALL = 1 << 17  # Smaller tensors go through the pipe sooner.
 
 
 class _Forks:
@@ -32,10 +32,10 @@ os.register_at_fork(before=_Forks.note)
 
 
 class Mappings:
-    """The consumer's hold on its workers' blocks, by process and slot. torch would otherwise map each one anew."""
+    """The consumer's hold on its workers' blocks, by process and number. torch would otherwise map each one anew."""
 
     def __init__(self) -> None:
-        self.name, self.blocks = uuid.uuid4().hex, dict[tuple[int, int], torch.Tensor]()
+        self.name, self.blocks = uuid.uuid4().hex, dict[int, dict[int, torch.Tensor]]()
         _MAPPINGS[self.name] = self
 
 
@@ -43,10 +43,18 @@ _MAPPINGS = weakref.WeakValueDictionary[str, Mappings]()
 
 
 class _Packed(NamedTuple):
-    content: slice | NDArray[np.uint8]
-    """A tensor's bytes, or their place in the block."""
+    content: torch.Tensor | NDArray[np.uint8]
+    """A block that holds a tensor, or else its bytes."""
     dtype: torch.dtype
     shape: torch.Size
+
+    def tensor(self) -> torch.Tensor:
+        content = self.content
+        if isinstance(block := content, torch.Tensor):
+            content = block[_HEADER:].numpy()  # Every view keeps this alive, so a batch that is kept never changes.
+            weakref.finalize(content, _give_back, block, _Forks.count).atexit = False
+        size = self.shape.numel() * self.dtype.itemsize
+        return torch.from_numpy(content[:size]).view(self.dtype).view(self.shape)
 
 
 class _Pickler(pickle.Pickler):
@@ -88,18 +96,14 @@ def _give_back(block: torch.Tensor, forks: int) -> None:
 
 
 def _unpack(
-    skeleton: bytes, packed: dict[int, _Packed], block: torch.Tensor | None, owner: str, place: tuple[int, int]
+    skeleton: bytes, packed: dict[int, _Packed], owner: str, process: int, blocks: dict[int, torch.Tensor | None]
 ) -> Any:
-    if block is not None:
-        if (mappings := _MAPPINGS.get(owner)) is not None:
-            mappings.blocks[place] = block
-        lent = block.numpy()  # Every view keeps this alive, so a batch that is kept never changes.
-        weakref.finalize(lent, _give_back, block, _Forks.count).atexit = False
+    """`blocks` are all that the process still has, with None for those that are not in this parcel."""
+    if (mappings := _MAPPINGS.get(owner)) is not None:
+        known = mappings.blocks.get(process, {}) | {key: block for key, block in blocks.items() if block is not None}
+        mappings.blocks[process] = {key: block for key, block in known.items() if key in blocks}
     unpickler = _Unpickler(io.BytesIO(skeleton))
-    unpickler.tensors = {
-        name: torch.from_numpy(lent[content] if isinstance(content, slice) else content).view(dtype).view(shape)
-        for name, (content, dtype, shape) in packed.items()
-    }
+    unpickler.tensors = {name: each.tensor() for name, each in packed.items()}
     return unpickler.load()
 
 
@@ -112,35 +116,37 @@ class Packer:
 
     def __init__(self, mappings: Mappings, workers: int) -> None:
         self._owner, self._workers = mappings.name, workers
+        self._numbers = 0
         self._blocks: dict[int, torch.Tensor] = {}
-        """By slot, from the one that was lent longest ago."""
+        """By number, from the one that was lent longest ago."""
 
     def pack(self, item: Any) -> Parcel:
         (pickler := _Pickler(skeleton := io.BytesIO())).dump(item)
-        places, end = {}, _ALIGNMENT
+        large, packed, lent = sum(tensor.nbytes >= _SMALL for tensor in pickler.tensors.values()), {}, {}
         for name, tensor in pickler.tensors.items():
-            if tensor.nbytes >= _SMALL:
-                places[name] = slice(end, end + tensor.nbytes)
-                end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        slot, block = self._lend(end) if places else (0, None)
-        packed = {}
-        for name, tensor in pickler.tensors.items():
-            place = places.get(name) if block is not None else None
-            target = torch.empty(tensor.nbytes, dtype=torch.uint8) if block is None or place is None else block[place]
+            content: torch.Tensor | NDArray[np.uint8]
+            if tensor.nbytes >= _SMALL and (number := self._lend(_HEADER + tensor.nbytes, large)) is not None:
+                content = lent[number] = self._blocks[number]
+                target = content[_HEADER : _HEADER + tensor.nbytes]
+            else:
+                target = torch.from_numpy(content := np.empty(tensor.nbytes, np.uint8))
             target.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-            packed[name] = _Packed(place or target.numpy(), tensor.dtype, tensor.shape)
-        return Parcel(skeleton.getvalue(), packed, block, self._owner, (os.getpid(), slot))
+            packed[name] = _Packed(content, tensor.dtype, tensor.shape)
+        blocks = {number: lent.get(number) for number in self._blocks}
+        return Parcel(skeleton.getvalue(), packed, self._owner, os.getpid(), blocks)
 
-    def _lend(self, size: int) -> tuple[int, torch.Tensor | None]:
+    def _lend(self, size: int, tensors: int) -> int | None:
         blocks = self._blocks
-        free = [slot for slot, block in blocks.items() if not block.numpy()[0]]
-        if fitting := [slot for slot in free if len(blocks[slot]) >= size]:
-            block = blocks.pop(slot := fitting[0])
-        elif _shared_room() > 2 * size * self._workers:  # A container has little, and running out is a bus error.
-            slot = free[0] if free else len(blocks) if len(blocks) < _BLOCKS else next(iter(blocks))
-            blocks.pop(slot, None)
-            block = torch.empty(size, dtype=torch.uint8).share_memory_()
-        else:
-            return 0, None
-        block.numpy()[0], blocks[slot] = True, block
-        return slot, block
+        fitting = (key for key, block in blocks.items() if size <= len(block) < 2 * size and not block.numpy()[0])
+        if (number := next(fitting, None)) is None:
+            # A container has little shared memory, and running out of it is a bus error.
+            room = _shared_room() > 2 * size * self._workers
+            if blocks and (len(blocks) >= _BLOCKS * tensors or not room):
+                del blocks[next(iter(blocks))]
+            if not room:
+                return None
+            number = self._numbers = self._numbers + 1
+            blocks[number] = torch.empty(size, dtype=torch.uint8).share_memory_()
+        blocks[number] = blocks.pop(number)
+        blocks[number].numpy()[0] = True
+        return number

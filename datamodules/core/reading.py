@@ -10,7 +10,6 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from datamodules.core.job import Batcher, Job
 from datamodules.core.order import Step
 from datamodules.core.samplers import Indices
 from datamodules.core.threads import PREFETCH_BYTES, Stream, settle
-from datamodules.errors import DataError
 
 _READ_SECONDS = 6e-3  # Steps are read together until they take this long, which pays for handing them to a thread.
 _MOST_STEPS = 64
@@ -45,20 +43,29 @@ class _Read:
 
     def __init__(self, batcher: ReadingBatcher, steps: list[Step]) -> None:
         self._batcher, self.steps = batcher, steps
-        self._indices = np.concatenate([step.indices for step in steps])
-        self._records, self.seconds = None, 0.0
+        self._found: list[tuple[Any, int] | None] = []
+        """For each step, its records and its first sample's number there."""
+        self.seconds: float | None = None
+        """None if the read failed, which says nothing of what reads cost."""
 
     def run(self) -> None:
         began = time.perf_counter()
-        with suppress(DataError):  # Each step then reads for itself, so the error surfaces at its own batch.
-            self._records = self._batcher.read(self._indices)
-        self.seconds = time.perf_counter() - began
+        self._found = self._read(self.steps)
+        if all(self._found):
+            self.seconds = time.perf_counter() - began
+        elif len(self.steps) > 1:
+            self._found = [self._read([step])[0] for step in self.steps]
+
+    def _read(self, steps: list[Step]) -> list[tuple[Any, int] | None]:
+        try:
+            records = self._batcher.read(np.concatenate([step.indices for step in steps]))
+        except Exception:  # The step's job reads for itself, so the error surfaces at its own batch.
+            return [None] * len(steps)
+        return [(records, first) for first in itertools.accumulate((len(s.indices) for s in steps[:-1]), initial=0)]
 
     def jobs(self) -> Iterator[Job]:
-        batcher, records, first = self._batcher, self._records, 0
-        for step in self.steps:
-            yield (batcher.start(step) if records is None else batcher.start_from(step, records, first)).finish()
-            first += len(step.indices)
+        for step, found in zip(self.steps, self._found, strict=True):
+            yield (self._batcher.start_from(step, *found) if found else self._batcher.start(step)).finish()
 
 
 class ReadingStream(Stream):
@@ -70,19 +77,20 @@ class ReadingStream(Stream):
         super().__init__(workers - 1)
         self._batcher, self._steps, self._most = batcher, steps, min(prefetch, 2 * workers)
         self._jobs: Iterator[Job] = iter(())
-        self._depth, self._step_seconds = 1, _READ_SECONDS
+        self._batches, self._step_seconds = 1, _READ_SECONDS
 
     def __next__(self) -> Job:
         if (job := next(self._jobs, None)) is None:
             self._jobs = self._take().jobs()
             job = next(self._jobs)
-            self._depth = min(self._most, max(PREFETCH_BYTES // max(job.nbytes, 1), 1))
+            self._batches = max(PREFETCH_BYTES // max(job.nbytes, 1), 1)
             self._submit()
         return job
 
     def _submit(self) -> None:
-        together = min(max(int(_READ_SECONDS / self._step_seconds), 1), _MOST_STEPS)
-        while len(self._pending) < self._depth and (steps := list(itertools.islice(self._steps, together))):
+        depth = min(self._most, self._batches)
+        together = min(max(int(_READ_SECONDS / self._step_seconds), 1), self._batches // depth, _MOST_STEPS)
+        while len(self._pending) < depth and (steps := list(itertools.islice(self._steps, together))):
             read = _Read(self._batcher, steps)
             self._pending.append((read, self._pool.submit(read.run)))
 
@@ -99,5 +107,6 @@ class ReadingStream(Stream):
         if not future.cancelled():
             future.result()
         self._pending.popleft()
-        self._step_seconds = settle(self._step_seconds, read.seconds / len(read.steps))
+        if read.seconds is not None:
+            self._step_seconds = settle(self._step_seconds, read.seconds / len(read.steps))
         return read

@@ -79,7 +79,8 @@ class TokenJob(Job):
 
     def fill(self, rows: slice) -> None:
         source, form, indices = self._batcher.source, self._batcher.form, self.indices[rows]
-        (records, first), self._ahead = self._ahead or (source.read(indices), 0), None  # Substitutes are read anew.
+        records, first = self._ahead or (source.read(indices), 0)
+        self._ahead = None  # Substitutes are read anew.
         highest = records.place(first, form.pad_id, np.arange(rows.start, rows.stop), self._planes)
         if (top := highest.item(worst := highest.argmax())) >= (form.vocab_size or 1 << 31):
             raise DataError(

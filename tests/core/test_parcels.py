@@ -1,6 +1,8 @@
 """Batches from worker processes travel in shared memory that is used again, which must never show."""
 
 import multiprocessing
+import operator
+import os
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -23,7 +25,7 @@ def send():
     def send(item):
         return ForkingPickler.loads(ForkingPickler.dumps(packer.pack(item)))
 
-    send.mappings = mappings
+    send.blocks = lambda: len(mappings.blocks[os.getpid()])
     return send
 
 
@@ -35,15 +37,21 @@ def test_everything_arrives_with_or_without_shared_memory(send, monkeypatch, roo
     found = send({"tensors": tensors, "again": labels, "names": ["a"], "array": np.arange(3)})
     assert same(found["tensors"], tensors) and [t.dtype for t in found["tensors"]] == [t.dtype for t in tensors]
     assert found["again"] is found["tensors"][-1] and found["names"] == ["a"] and found["array"].tolist() == [0, 1, 2]
-    assert len(send.mappings.blocks) == (room > 100)
+    assert send.blocks() == 2 * (room > 100)
 
 
 def test_a_block_is_used_again_only_when_no_view_of_it_lives(send):
     small = [send((torch.full((LARGE,), number), torch.tensor(number)))[1] for number in range(9)]
-    assert len(send.mappings.blocks) == 1
+    assert send.blocks() == 1
     views = [send(torch.full((LARGE,), number))[5:7].numpy() for number in range(9)]
     assert [int(view[0]) for view in views] == [int(number) for number in small] == list(range(9))
-    assert len(send.mappings.blocks) == 4
+    assert send.blocks() == 4
+
+
+def test_a_kept_target_does_not_hold_its_picture(send):
+    sent = (send((torch.zeros(4 * LARGE), torch.full((LARGE,), number))) for number in range(3))
+    targets = list(map(operator.itemgetter(1), sent))
+    assert [int(target[0]) for target in targets] == [0, 1, 2] and send.blocks() == 1 + 3
 
 
 def test_a_forked_child_keeps_the_batch_that_its_parent_let_go(send):
