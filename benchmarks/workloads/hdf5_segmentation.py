@@ -4,7 +4,9 @@ The peer keeps its files open in each worker.
 """
 
 import functools
+import gc
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import h5py
 import numpy as np
 import torch
 
+import datamodules
 from benchmarks.contenders import ours, stock, textured
 from datamodules.segmentation.export import write_examples
 
@@ -53,9 +56,21 @@ def _plain(data: Path, scratch: Path) -> Iterator[Any]:
     return stock(_Examples(data), BATCH)
 
 
+def _first_epochs(data: Path, scratch: Path) -> Iterator[Any]:
+    """A module remembers where it found each example, so every epoch gets a new one."""
+    gc.freeze()  # Collecting the last module is then quick.
+    while True:
+        gc.collect()
+        module = datamodules.create("hdf5_segmentation", data_dir=data, use_worker_cache=False, **_SETTINGS)
+        with closing(module.train_dataloader()) as loader:
+            yield from loader
+        del module, loader
+
+
 OURS = {
     "ours, cache warm": ours("hdf5_segmentation", "warm", **_SETTINGS),
     "ours, cache off": ours("hdf5_segmentation", "off", **_SETTINGS),
+    "ours, cache off, first epoch": _first_epochs,
     "ours, backend=dali": ours("hdf5_segmentation", "warm", backend="dali", **_SETTINGS),
 }
 PEERS = {"DataLoader": _plain}

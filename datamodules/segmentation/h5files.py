@@ -17,8 +17,9 @@ from datamodules.imaging.decode import reading
 from datamodules.segmentation.h5arrays import Located, read_contiguous, read_deflated
 from datamodules.segmentation.recent import Recent
 
-_OPEN_FILES = 256  # Each holds some megabytes of metadata.
-_METADATA_BYTES = 4096
+_OPEN_FILES = 256
+_POOLS = weakref.WeakValueDictionary[int, Recent]()
+_BUFFER_BYTES = 4096  # An example's headers lie together, and each system call hands the GIL to another thread.
 
 
 class OpenFile:
@@ -30,9 +31,14 @@ class OpenFile:
 
     def __init__(self, path: str) -> None:
         with ExitStack() as stack:
-            self._path, self._raw = path, stack.enter_context(open(path, "rb", buffering=_METADATA_BYTES))
+            self._path, self._raw = path, stack.enter_context(open(path, "rb", buffering=_BUFFER_BYTES))
             self.file = stack.enter_context(h5py.File(self._raw, "r"))
             self.close = weakref.finalize(self, stack.pop_all().close)
+        # Room for the index of names, and little else. By default each file would come to hold many megabytes.
+        cache = self.file.id.get_mdc_config()
+        cache.initial_size = cache.min_size = cache.max_size = min((1 << 16) + 96 * len(self.file), 1 << 24)
+        cache.set_initial_size = 1
+        self.file.id.set_mdc_config(cache)
         self._direct, self._contiguous = not self.file.userblock_size, dict[str, Located]()
 
     def array(self, name: str, max_values: int) -> tuple[Any, Callable[[], NDArray[Any]]]:
@@ -70,10 +76,14 @@ def open_hdf5(path: str) -> Iterator[Any]:
 
 
 class OpenFiles:
-    """Keeps files open, each process for itself, until they change or many others have been read."""
+    """Keeps files open until they change or many others have been read. All in a process share one limit."""
 
     def __init__(self) -> None:
-        self._recent = Recent(min(_OPEN_FILES, files_to_keep()))
+        limit = min(_OPEN_FILES, files_to_keep())
+        self._recent = _POOLS.setdefault(limit, Recent(limit))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return OpenFiles, ()
 
     @contextmanager
     def __call__(self, path: str) -> Iterator[OpenFile]:

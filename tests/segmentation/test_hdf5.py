@@ -1,7 +1,10 @@
+import os
 import pickle
+import shutil
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -118,12 +121,23 @@ def test_workers_read_the_same_bytes_after_the_parent_has(tmp_path, start):
 
 def test_files_open_once_however_many_samples_are_read(tmp_path, monkeypatch):
     loader = module("hdf5_segmentation", write(tmp_path), use_worker_cache=False, num_workers=3).train_dataloader()
+    for path in tmp_path.iterdir():
+        os.utime(path, (0, 0))  # So that the files that `setup` opened are opened again.
     opened, init = [], h5py.File.__init__
     monkeypatch.setattr(
         h5py.File, "__init__", lambda self, name, *args: (opened.append(name), init(self, name, *args))[1]
     )
     assert sum(len(batch.image) for _ in range(3) for batch in loader) == 18
     assert len([name for name in opened if hasattr(name, "read")]) == 2
+
+
+def test_all_splits_and_modules_share_one_limit_on_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("datamodules.segmentation.h5files._OPEN_FILES", 3)
+    for number in range(2, 8):
+        shutil.copy(write(tmp_path) / "preprocessed_data-0_p0.h5", tmp_path / f"{number}.h5")
+    modules = [module("hdf5_segmentation", tmp_path, val_fraction=0.5, use_worker_cache=False) for _ in range(2)]
+    assert sum(len(everything(dm, split)[0]) for dm in modules for split in ("train", "val")) == 48
+    assert sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files()) == 3
 
 
 def test_files_can_be_rewritten_while_a_module_has_them_open(tmp_path):
