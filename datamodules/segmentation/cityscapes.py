@@ -15,14 +15,14 @@ from pydantic import Field
 from datamodules.core.files import find_files, locate
 from datamodules.core.schema import Positive, datamodule
 from datamodules.core.source import Split
-from datamodules.errors import DataError, MissingDataError
+from datamodules.errors import DataError
 from datamodules.imaging.demo import grainy
 from datamodules.imaging.geometric import RandomFlip
 from datamodules.imaging.recipe import Recipe
 from datamodules.imaging.source import Pixels
 from datamodules.segmentation.labels import VOID, Color
 from datamodules.segmentation.module import MILD_JITTER, Limit, SegmentationDataModule, Size
-from datamodules.segmentation.pairs import Pairs, Row
+from datamodules.segmentation.pairs import Pairs, Row, require_masks
 from datamodules.segmentation.predictions import new_file
 
 # The publisher's label id, name and colour, in the order of its train ids.
@@ -63,13 +63,11 @@ def _list(root: Path, split: str, annotations: str | None) -> list[Row]:
     remedy, ending = f"Unpack {_ARCHIVES[annotations]} in {root}.", f"_{annotations}{_MASK}"
     masks = locate(locate(root, annotations, remedy), split, remedy)
     found = {name[: -len(ending)].lower(): name for name in find_files(masks, [ending])}
-    rows: list[Row] = []
-    for name in names:
-        stem = name[: -len(_IMAGE)]
-        if stem.lower() not in found:
-            raise MissingDataError(f"{images / name} has no mask. Expected {masks / (stem + ending)}.")
-        rows.append((name, f"{images}/{name}", f"{masks}/{found[stem.lower()]}"))
-    return rows
+    stems = {name: name[: -len(_IMAGE)] for name in names}
+    require_masks(
+        [(images / name, masks / (stem + ending)) for name, stem in stems.items() if stem.lower() not in found]
+    )
+    return [(name, f"{images}/{name}", f"{masks}/{found[stem.lower()]}") for name, stem in stems.items()]
 
 
 @datamodule

@@ -19,12 +19,12 @@ from pydantic import Field
 from datamodules.core.files import child, find_files, locate
 from datamodules.core.schema import datamodule
 from datamodules.core.source import Split
-from datamodules.errors import DataError, MissingDataError
+from datamodules.errors import DataError
 from datamodules.imaging.recipe import Recipe
 from datamodules.imaging.source import Pixels
 from datamodules.segmentation.demo import scene
 from datamodules.segmentation.module import ANY_SIDE_UP, MILD_JITTER, SegmentationDataModule, Size
-from datamodules.segmentation.pairs import Pairs, Row
+from datamodules.segmentation.pairs import Pairs, Row, require_masks
 from datamodules.segmentation.predictions import new_file
 
 log = logging.getLogger("datamodules")
@@ -49,12 +49,9 @@ def _list(folder: Path, *, labelled: bool = True) -> list[tuple[tuple[str, int],
     if not labelled:
         return [(tile, (name, f"{images}/{name}")) for tile, name in _tiles(images).items()]
     found = _tiles(masks := locate(images.parent, "gt", _REMEDY))
-    rows: list[tuple[tuple[str, int], Row]] = []
-    for tile, name in _tiles(images).items():
-        if tile not in found:
-            raise MissingDataError(f"{images / name} has no mask. Expected {masks / name}.")
-        rows.append((tile, (name, f"{images}/{name}", f"{masks}/{found[tile]}")))
-    return rows
+    tiles = _tiles(images)
+    require_masks([(images / name, masks / name) for tile, name in tiles.items() if tile not in found])
+    return [(tile, (name, f"{images}/{name}", f"{masks}/{found[tile]}")) for tile, name in tiles.items()]
 
 
 @datamodule

@@ -13,7 +13,7 @@ from datamodules.errors import DataError, MissingDataError
 from datamodules.imaging.decode import IMAGE_ENDINGS, Decoder, Outline
 from datamodules.imaging.fixed import whole
 from datamodules.segmentation.labels import VOID, WIDE_VOID, histogram, plain_values
-from datamodules.segmentation.pairs import Row, storage_type
+from datamodules.segmentation.pairs import Row, require_masks, storage_type
 
 log = logging.getLogger("datamodules")
 _SPLIT_NAMES = {
@@ -63,12 +63,11 @@ class Naming(NamedTuple):
         if masks is None:
             raise MissingDataError(f"{images} has no '{self.masks}' folder to go with it. Set masks_dir to its name.")
         found = _by_stem(masks, self.suffix)
-        for stem, name in pictures.items():
-            if stem not in found:
-                raise MissingDataError(
-                    f"{images / name} has no mask. Expected {masks / name.rpartition('.')[0]}{self.suffix}.png, or the "
-                    "same in another format. If masks' names have an ending of their own, set mask_suffix."
-                )
+        alone = [name for stem, name in pictures.items() if stem not in found]
+        require_masks(
+            [(images / name, masks / f"{name.rpartition('.')[0]}{self.suffix}.png") for name in alone],
+            ", or the same in another format. If masks' names have an ending of their own, set mask_suffix",
+        )
         if spare := [name for stem, name in found.items() if stem not in pictures]:
             log.warning("%d masks have no picture in %s, such as %s.", len(spare), images, masks / spare[0])
         return [(name, f"{images}/{name}", f"{masks}/{found[stem]}") for stem, name in pictures.items()]

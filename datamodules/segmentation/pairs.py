@@ -5,11 +5,12 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from datamodules.core.jit import kernel
-from datamodules.errors import DataError
+from datamodules.errors import DataError, MissingDataError
 from datamodules.imaging.decode import Decoder
 from datamodules.imaging.fixed import resized, whole
 from datamodules.imaging.source import Box, FileSource, Lazy, Pixels, Record
@@ -35,6 +36,14 @@ class Masked(FileSource):
     @abstractmethod
     def as_stored(self, record: int, labels: Pixels) -> Pixels:
         """A map of `shape`, in the geometry of the record's file."""
+
+
+def require_masks(missing: Sequence[tuple[Path, Path]], remedy: str = "") -> None:
+    """Refuse pictures that lack a mask, each given with the one expected."""
+    if missing:
+        (picture, mask), others = missing[0], [picture.name for picture, _ in missing[1:]]
+        more = f" Also without one: {', '.join(others[:5])} ({len(missing):,} in all)." if others else ""
+        raise MissingDataError(f"{picture} has no mask. Expected {mask}{remedy}.{more}")
 
 
 def rescaled(labels: Pixels, shape: Sequence[int]) -> Pixels:

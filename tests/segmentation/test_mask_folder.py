@@ -102,6 +102,10 @@ def test_files_pair_by_stem_and_not_by_order(tmp_path):
     save(tmp_path / "pics/b.png", row(0))
     with pytest.raises(DataError, match=r"pics/b\.png has no mask\. Expected .*masks/b_gt\.png"):
         module("mask_folder", tmp_path, **settings).setup("fit")
+    for name in "cd":
+        save(tmp_path / f"pics/{name}.png", row(0))
+    with pytest.raises(DataError, match=r"b\.png has no mask.* c\.png, d\.png \(3 in all\)"):
+        module("mask_folder", tmp_path, **settings).setup("fit")
 
 
 @pytest.mark.parametrize(("bands", "ending"), [(1, "png"), (3, "png"), (4, "png"), (6, "tif")])
