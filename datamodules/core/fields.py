@@ -24,6 +24,10 @@ class LoadingFields:
     val_batch_size: Count | None = Field(
         default=None, description="Samples in an evaluation batch on each device. Null: as in training."
     )
+    val_global_batch_size: Count | None = Field(
+        default=None,
+        description="Samples in an evaluation step over all ranks, rounded up. `val_batch_size` overrides it.",
+    )
     shuffle: bool = Field(default=True, description="Train in a new order every epoch.")
     shuffle_seed: Whole | None = Field(
         default=None, description="Seeds order and augmentation. Null: rank 0's `seed_everything` value, else 0."
@@ -57,7 +61,9 @@ class LoadingFields:
         default=True, description="Torch backend: work in threads. False: in a stock `DataLoader`'s processes."
     )
     persistent_workers: bool = Field(default=True, description="Keep worker processes between epochs.")
-    prefetch_factor: Count = Field(default=10, description="The most batches made ahead; also bounded in bytes.")
+    prefetch_factor: Count = Field(
+        default=10, description="The most batches made ahead; also bounded in bytes. Tokens read at once count as one."
+    )
     use_worker_cache: bool = Field(default=True, description="Keep decoded records on this node's disk.")
     cache_dir: str | Path | None = Field(
         default=None, description="Where the cache makes its folder. Null: `$DATAMODULES_CACHE_DIR`, else local disk."

@@ -175,7 +175,7 @@ class DataModule(Ordering, LightningDataModule):
 
     def show(self, split: Split = "train", count: int = 8, epoch: int = 0) -> "Figure":
         """Draw the first `count` samples of an epoch, as the model gets them."""
-        sizes = {"batch_size": count, "global_batch_size": None, "val_batch_size": None, "drop_last": False}
+        sizes = {"batch_size": count, "global_batch_size": None, "val_batch_size": count, "drop_last": False}
         snapshot = self.snapshot(for_loading=True, use_worker_cache=False, num_workers=0, **sizes)
         if split == "train":
             (training := TrainingLoader(snapshot, snapshot.source(split))).set_epoch(epoch)

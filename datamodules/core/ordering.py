@@ -31,7 +31,8 @@ class Ordering(CommonFields):
         if sampler.length < ranks:
             raise ConfigError(f"The {split} split has {sampler.length} samples for {ranks} ranks. Use fewer devices.")
         if not training:
-            return Order(sampler, self.val_batch_size or batch_size, rank, ranks)
+            share = self.val_global_batch_size and -(-self.val_global_batch_size // ranks)
+            return Order(sampler, self.val_batch_size or share or batch_size, rank, ranks)
         # A subset chosen by hand is trained on whole, however small.
         drop_last = self.drop_last and not self.overfit_indices
         if drop_last and sampler.length < batch_size * ranks:

@@ -122,7 +122,7 @@ class TokenDataModule(DataModule):
         whole: dict[str, Any] = {
             "batch_size": 64,
             "global_batch_size": None,
-            "val_batch_size": None,
+            "val_batch_size": 64,
             "drop_last": False,
         }
         copy = self.snapshot(shuffle=False, **plain, **whole)

@@ -91,7 +91,7 @@ def _validation(training: Section, evaluation: Section) -> dict[str, Any]:
             if not same or name != "data_dir" or evaluation.names_validation:
                 added[f"val_{name}"] = value
         elif name == "global_batch_size" and not same:
-            added["val_batch_size"] = value
+            added["val_global_batch_size"] = value
         elif name.startswith("val_") or (name in _SHARED and not training.settings.get(name)):
             added[name] = value
         elif not same and name not in _TRAINING_ONLY:

@@ -134,7 +134,7 @@ class SkmTeaDataModule(SegmentationBase):
             if (
                 scored
                 and len(set(shapes)) > 1
-                and (self.val_batch_size or self.global_batch_size or self.batch_size) > 1
+                and (self.val_batch_size or self.val_global_batch_size or self.global_batch_size or self.batch_size) > 1
             ):
                 raise ConfigError(
                     f"The {split} volumes differ in size, and the targets of loss={self.loss} cannot mark padding. "

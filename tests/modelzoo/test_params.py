@@ -75,6 +75,15 @@ def test_one_module_trains_and_validates_on_the_two_sections_subsets(tmp_path):
     assert numbers(module.val_dataloader()) == [16, 17, 18] and len(module.val_dataloader()) == 2
 
 
+def test_the_evaluation_batch_is_shared_among_ranks_too(tmp_path):
+    section = MAP | {"data_dir": str(write_h5(tmp_path / "a.h5", make_samples(100)))}
+    evaluation = section | {"data_subset": "0.5-1", "batch_size": 10}
+    module = module_for({"train_input": section | {"data_subset": "0-0.5"}, "eval_input": evaluation})
+    assert [module.val_dataloader().shard(0, ranks).batch_size for ranks in (1, 2, 4)] == [10, 5, 3]
+    module.val_batch_size = 7
+    assert module.val_dataloader().shard(0, 2).batch_size == 7
+
+
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_every_processor_gives_modelzoos_batches(processor):
     section = {"data_processor": processor, "data_dir": "demo", "batch_size": 2, "num_workers": 0}
