@@ -19,7 +19,7 @@ from datamodules.core.order import Step
 from datamodules.core.samplers import Indices
 from datamodules.core.threads import PREFETCH_BYTES, Stream, settle
 
-_READ_SECONDS = 6e-3  # Steps are read together until they take this long, which pays for handing them to a thread.
+_READ_SECONDS = 10e-3  # Steps are read together until they take this long, which pays for handing them to a thread.
 _MOST_STEPS = 64
 
 
