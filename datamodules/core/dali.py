@@ -21,8 +21,7 @@ def _keep_for_ever() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_for_ever)
+os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 def require_dali() -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from datamodules.core.job import Batcher, Job
 from datamodules.core.order import Step
 from datamodules.core.samplers import Indices
-from datamodules.core.threads import PREFETCH_BYTES, Stream, settle
+from datamodules.core.threads import Stream, room_ahead, settle
 
 _READ_SECONDS = 10e-3  # Steps are read together until they take this long, which pays for handing them to a thread.
 _MOST_STEPS = 64
@@ -83,7 +83,7 @@ class ReadingStream(Stream):
         if (job := next(self._jobs, None)) is None:
             self._jobs = self._take().jobs()
             job = next(self._jobs)
-            self._batches = max(PREFETCH_BYTES // max(job.nbytes, 1), 1)
+            self._batches = room_ahead(job)
             self._submit()
         return job
 

@@ -21,6 +21,11 @@ _HEAD_START_SECONDS = 8e-3
 _INLINE_SECONDS = 250e-6  # A batch this cheap costs less than handing it to a thread and back.
 
 
+def room_ahead(job: Job) -> int:
+    """How many jobs of this size may be prefetched."""
+    return max(PREFETCH_BYTES // max(job.nbytes, 1), 1)
+
+
 def settle(estimate: float, seconds: float) -> float:
     """An estimate that falls at once and rises slowly, since waiting for the GIL only ever inflates a timing."""
     return min(seconds, 0.9 * estimate + 0.1 * seconds)
@@ -112,7 +117,7 @@ class ThreadStream(Stream):
         if self._workers:
             self._sample_seconds = settle(self._sample_seconds, seconds / len(job))
             cheap = self._sample_seconds * len(job) < _INLINE_SECONDS
-            self._depth = 0 if cheap else min(self._prefetch, max(PREFETCH_BYTES // max(job.nbytes, 1), 1))
+            self._depth = 0 if cheap else min(self._prefetch, room_ahead(job))
             self._submit()
         self._returned = time.perf_counter()
         return job

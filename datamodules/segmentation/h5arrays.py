@@ -43,12 +43,12 @@ def read_deflated(descriptor: int, array: Located, identifier: Any) -> NDArray[A
     chunk, largest = properties.get_chunk(), identifier.get_space().get_simple_extent_dims(True)
     if largest != array.shape or any(side > most for side, most in zip(chunk, array.shape, strict=True)):
         return None
-    grid = [-(-size // side) for size, side in zip(array.shape, chunk, strict=True)]
     starts = [range(0, size, side) for size, side in zip(array.shape, chunk, strict=True)]
     identifier.chunk_iter(stored.append)
     if [each.chunk_offset for each in stored if not each.filter_mask] != list(itertools.product(*starts)):
         return None
     places = np.array([(each.byte_offset, each.size) for each in stored], np.uint64).view(np.int64)
+    grid = [*map(len, starts)]
     blocks = np.empty((*grid, *chunk), array.dtype)
     if not _unpack_all(descriptor, places, filters, blocks.itemsize, blocks.reshape(len(stored), -1).view(np.uint8)):
         return None

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import h5py
@@ -22,57 +22,63 @@ _POOLS = weakref.WeakValueDictionary[int, Recent]()
 _BUFFER_BYTES = 4096  # An example's headers lie together, and each system call hands the GIL to another thread.
 
 
-class OpenFile:
-    """It is read through a descriptor of its own, and closes with its last reference.
+@contextmanager
+def _opened(path: str, buffering: int) -> Iterator[tuple[int, Any]]:
+    """A descriptor, and the `h5py.File` that reads through it.
 
     Opened by name, HDF5 would share a descriptor with every other user of the file in this process and in its parent,
     and lock it against the user's own writing.
     """
-
-    def __init__(self, path: str) -> None:
-        with ExitStack() as stack:
-            self._path, self._raw = path, stack.enter_context(open(path, "rb", buffering=_BUFFER_BYTES))
-            self.file = stack.enter_context(h5py.File(self._raw, "r"))
-            self.close = weakref.finalize(self, stack.pop_all().close)
-        # Room for the index of names, and little else. By default each file would come to hold many megabytes.
-        cache = self.file.id.get_mdc_config()
-        cache.initial_size = cache.min_size = cache.max_size = min((1 << 16) + 96 * len(self.file), 1 << 24)
-        cache.set_initial_size = 1
-        self.file.id.set_mdc_config(cache)
-        self._direct, self._contiguous = not self.file.userblock_size, dict[str, Located]()
-
-    def array(self, name: str, max_values: int) -> tuple[Any, Callable[[], NDArray[Any]]]:
-        """The `shape` and `dtype` of an array that is safe to read, and the function that reads it."""
-        found, identifier = (self._contiguous[name], None) if name in self._contiguous else self._locate(name)
-        if found is None or not 0 < math.prod(found.shape) <= max_values:
-            array = array_in(self.file, name, self._path, max_values)
-            return array, lambda: array[()]
-
-        def read() -> NDArray[Any]:
-            if found.address is None:
-                values = read_deflated(self._raw.fileno(), found, identifier)
-            else:
-                values = read_contiguous(self._raw.fileno(), found)
-            return array_in(self.file, name, self._path, max_values)[()] if values is None else values
-
-        return found, read
-
-    def _locate(self, name: str) -> tuple[Located | None, Any]:
-        with suppress(KeyError, ValueError):  # `array_in` says what is wrong.
-            identifier = h5py.h5d.open(self.file.id, name.encode())
-            if self._direct and (dtype := native_type(self.file.id, identifier)) is not None:
-                found = Located(identifier.shape or (0,), dtype, identifier.get_offset())
-                if found.address is not None:
-                    self._contiguous[name] = found
-                return found, identifier
-        return None, None
+    with open(path, "rb", buffering=buffering) as raw, h5py.File(raw, "r") as file:
+        yield raw.fileno(), file
 
 
 @contextmanager
 def open_hdf5(path: str) -> Iterator[Any]:
     """An `h5py.File`, whose errors name it."""
-    with reading(path), closing(OpenFile(path)) as opened:
-        yield opened.file
+    with reading(path), _opened(path, 0) as (_, file):
+        yield file
+
+
+class OpenFile:
+    """A file of many small arrays, which closes with its last reference."""
+
+    def __init__(self, path: str) -> None:
+        self._path, stack = path, ExitStack()
+        self._descriptor, self._file = stack.enter_context(_opened(path, _BUFFER_BYTES))
+        weakref.finalize(self, stack.close)
+        # Room for the index of names, and little else. By default each file would come to hold many megabytes.
+        cache = self._file.id.get_mdc_config()
+        cache.initial_size = cache.min_size = cache.max_size = min((1 << 16) + 96 * len(self._file), 1 << 24)
+        cache.set_initial_size = 1
+        self._file.id.set_mdc_config(cache)
+        self._direct, self._contiguous = not self._file.userblock_size, dict[str, Located]()
+
+    def array(self, name: str, max_values: int) -> tuple[Any, Callable[[], NDArray[Any]]]:
+        """The `shape` and `dtype` of an array that is safe to read, and the function that reads it."""
+        found, identifier = (self._contiguous[name], None) if name in self._contiguous else self._locate(name)
+        if found is None or not 0 < math.prod(found.shape) <= max_values:
+            array = array_in(self._file, name, self._path, max_values)
+            return array, lambda: array[()]
+
+        def read() -> NDArray[Any]:
+            if found.address is None:
+                values = read_deflated(self._descriptor, found, identifier)
+            else:
+                values = read_contiguous(self._descriptor, found)
+            return array_in(self._file, name, self._path, max_values)[()] if values is None else values
+
+        return found, read
+
+    def _locate(self, name: str) -> tuple[Located | None, Any]:
+        with suppress(KeyError, ValueError):  # `array_in` says what is wrong.
+            identifier = h5py.h5d.open(self._file.id, name.encode())
+            if self._direct and (dtype := native_type(self._file.id, identifier)) is not None:
+                found = Located(identifier.shape or (0,), dtype, identifier.get_offset())
+                if found.address is not None:
+                    self._contiguous[name] = found
+                return found, identifier
+        return None, None
 
 
 class OpenFiles:

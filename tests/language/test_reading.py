@@ -69,7 +69,7 @@ def test_a_file_cut_during_a_run_fails_at_the_first_batch_that_it_lacks(tmp_path
 
 
 def test_reads_stay_within_the_limit_in_bytes(tmp_path, monkeypatch, reads):
-    monkeypatch.setattr("datamodules.core.reading.PREFETCH_BYTES", 20 * (2 * 4 * 8 * 8))
+    monkeypatch.setattr("datamodules.core.threads.PREFETCH_BYTES", 20 * (2 * 4 * 8 * 8))
     assert len(list(plain("gpt_hdf5", write_corpus(tmp_path), num_workers=2, **CORPUS).train_dataloader())) == 251
     assert max(reads) == 5 * 4  # Four reads at a time, of five steps each.
 
