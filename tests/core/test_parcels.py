@@ -66,8 +66,12 @@ def test_a_forked_child_keeps_the_batch_that_its_parent_let_go(send):
     child.join()
 
 
-@pytest.mark.parametrize("persistent", [True, False])
-def test_kept_and_dropped_batches_equal_those_from_threads(persistent):
+@pytest.mark.parametrize(("persistent", "room"), [(True, 1 << 40), (False, 1 << 40), (True, 100)])
+def test_kept_and_dropped_batches_equal_those_from_threads(monkeypatch, persistent, room):
+    monkeypatch.setattr("datamodules.core.parcels._shared_room", lambda: room)
+    if room == 100:  # Forked workers inherit this, and fail if they ask for shared memory.
+        monkeypatch.setattr(torch.Tensor, "share_memory_", None)
+
     def every_third(**settings):
         sizes = {"num_samples": 600, "batch_size": 16, "max_sequence_length": 1024, "drop_last": False}
         loader = datamodules.create("dummy", num_workers=2, **sizes, **settings).train_dataloader()
