@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-_DRAIN_BATCHES = 12  # More than any contender keeps ready, so that no work done before a round is counted in it.
+# Together more than any contender has made or read ahead, so that no work done before a round is counted in it.
+_DRAIN_BATCHES, _DRAIN_SECONDS = 12, 0.2
 
 
 def _count(batch: Any) -> int:
@@ -23,7 +24,10 @@ def _count(batch: Any) -> int:
 
 
 def _rate(batches: Iterator[Any], seconds: float) -> float:
+    drained = time.perf_counter() + _DRAIN_SECONDS
     for _ in range(_DRAIN_BATCHES):
+        next(batches)
+    while time.perf_counter() < drained:
         next(batches)
     samples, began = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
