@@ -9,7 +9,7 @@ Message = dict[str, Any]
 
 _PROMPTS = ("prompt", "messages", "conversations", "conversation", "instruction")
 _ANSWERS = ("completion", "output", "response")
-_EXTRAS = ("label", "input", "system", "history", "tools", "documents", "chat_template_kwargs")
+_EXTRAS = ("label", "input", "instances", "system", "history", "tools", "documents", "chat_template_kwargs")
 COLUMNS = (*_PROMPTS, *_ANSWERS, "chosen", "rejected", *_EXTRAS)
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
@@ -28,6 +28,7 @@ class Conversation(NamedTuple):
 def conversation_of(row: Any) -> Conversation:
     """A row of `messages`, ShareGPT, Alpaca, or `prompt` and `completion`."""
     row = _checked({"messages": row} if isinstance(row, list) else row)
+    row |= _instance(row) if "instances" in row else {}
     if row.get("label") is False:
         raise DataError("its label is false, so it is an answer to avoid. Remove such rows.")
     for name in _PROMPTS[1:4]:
@@ -75,6 +76,13 @@ def _checked(row: Any) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise DataError(f"it must be an object, and is {row!r:.40}.")
     return {name: value for name, value in row.items() if value is not None}
+
+
+def _instance(row: dict[str, Any]) -> dict[str, Any]:
+    """Alpaca's seed tasks, like Self-Instruct's, keep `input` and `output` in a list of one."""
+    if not isinstance(instances := row["instances"], list) or len(instances) != 1:
+        raise DataError("instances must be a list of one input and output. Give each a row of its own.")
+    return _checked(instances[0])
 
 
 def _prompt(row: dict[str, Any]) -> list[Message]:
