@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from datamodules.core.demo import DEMO
 from datamodules.core.order.rng import Draws, key
 from datamodules.core.order.samplers import Indices
 from datamodules.core.schema import Count, datamodule
@@ -15,6 +16,8 @@ from datamodules.errors import ConfigError
 from datamodules.language.batch.records import WindowRecords
 from datamodules.language.module import TokenDataModule
 from datamodules.language.source import TokenSource
+
+_FOR_FILES = ("data_dir", "val_data_dir", "exclude", "folds", "group_pattern", "storage_options")
 
 
 @dataclass(eq=False)
@@ -46,7 +49,7 @@ class Generated(TokenSource):
 
 @datamodule
 class DummyDataModule(TokenDataModule):
-    """Samples of random length, padded with id 0. It reads no files, so `data_dir` may be left out."""
+    """Samples of random length, padded with id 0. It reads no files, so `data_dir` is left out, or is `demo`."""
 
     demo_defaults: ClassVar[dict[str, Any]] = {
         "pattern": "counting",
@@ -72,8 +75,9 @@ class DummyDataModule(TokenDataModule):
         super().__post_init__()
         if (self.min_sequence_length or 0) > self.max_sequence_length:
             raise ConfigError("min_sequence_length must not exceed max_sequence_length.")
-        if self.val_data_dir is not None:
-            raise ConfigError("Dummy data is read from no files. Unset val_data_dir.")
+        for name in _FOR_FILES:
+            if getattr(self, name) and (name, self.data_dir) != ("data_dir", DEMO):
+                raise ConfigError(f"Dummy data is generated, and read from no files. Unset {name}.")
 
     def write_demo(self, folder: Path) -> None:
         """There are no files."""

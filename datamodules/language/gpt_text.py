@@ -132,7 +132,7 @@ class GptTextDataModule(TextDataModule):
             path for path, identity in files.files.items() if any(each and each.identity == identity for each in own)
         ]
         found.leave_out(tokenizer)
-        paths = data_files(files, _ENDINGS)
+        paths = data_files(files, _ENDINGS, self.text_column)
         if self.split_policy.rules == 1 and not files.chosen:  # Such a checkpoint trained on licences and the like.
             paperwork = (path for path in files.below("", PLAIN_ENDINGS) if name_of(path).lower() not in _NEVER_TRAINED)
             paths = sorted({*paths, *paperwork})

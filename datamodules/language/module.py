@@ -54,6 +54,14 @@ class TokenDataModule(DataModule):
         default="lightning", description="`modelzoo`: int32, with `attention_mask` as a loss mask in place of -100."
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mixed_precision and self.map_function() is None:
+            raise ConfigError(
+                "mixed_precision sets the type of floating-point outputs, and a batch of tokens has none. Unset it, "
+                "and set the Trainer's precision."
+            )
+
     # What a dataset provides, besides its sources.
 
     def infer_vocab_size(self) -> int | None:
@@ -107,6 +115,7 @@ class TokenDataModule(DataModule):
             pad_last=self.pad_last,
             short_sequence_prob=self.shortening() if split == "train" else 0.0,
             map_fn=self.map_function(),
+            float_dtype=self.float_dtype if self.mixed_precision else None,
         )
         policy = {"training": split == "train", "skip_errors": self.on_error == "skip"}
         return TokenBatcher(source, form, Transfer(device), dali=backend == "dali", **policy)

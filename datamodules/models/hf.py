@@ -31,6 +31,9 @@ def _pretrained(name: str, attention: str | None) -> Any:
 class HuggingFaceModel(LanguageModel):
     """`name` is a hub name or a folder. `self.model` is the Transformers model, with `save_pretrained`."""
 
+    most_epochs = 3
+    """For `train.py`, if no length is set. A pretrained model soon learns a small dataset by heart."""
+
     def __init__(
         self,
         name: str,

@@ -1,5 +1,6 @@
 """What the reference language models share: losses that are weighted by scored tokens, and predictions."""
 
+import logging
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torchmetrics import SumMetric
+
+log = logging.getLogger("datamodules")
 
 _IGNORED = -100
 Batch = dict[str, Any]
@@ -28,6 +31,7 @@ class LanguageModel(LightningModule):
         self._window: Tensor | float = 0.0
         """This rank's sum of losses, and its scored tokens, since the last optimiser step."""
         self._scale: Tensor | None = None
+        self._has_warned = False
 
     def logits(self, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -45,6 +49,15 @@ class LanguageModel(LightningModule):
     def _over_ranks(self, values: Tensor) -> Tensor:
         """The mean, which is how the ranks' gradients are combined."""
         return self.trainer.strategy.reduce(values.clone(), reduce_op="mean")
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if "completion_mask" in batch and not self._has_warned and self.trainer.is_global_zero:
+            self._has_warned = True
+            log.warning(
+                "This is supervised training on the chosen answers: %s does not use the rejected ones. For DPO, see "
+                "Preferences in docs/language.md.",
+                type(self).__name__,
+            )
 
     def training_step(self, batch: Batch) -> Tensor:
         """The window's tokens are not known until its end. So its losses are summed, and the gradients divided then."""

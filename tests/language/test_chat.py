@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import sys
 from datetime import date
 
 import numpy as np
@@ -12,6 +14,7 @@ import datamodules
 from datamodules.cli import main
 from datamodules.errors import ConfigError, DataError
 from datamodules.language.chat.packing import pack
+from datamodules.language.chat.renderer import Renderer
 from datamodules.language.demo import write_demo_tokenizer
 from datamodules.models.hf import HuggingFaceModel
 from tests.language.tokens import plain
@@ -27,6 +30,10 @@ TEMPLATES = {
     "marked": "{% for m in messages %}<go>{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}"
     + BODY
     + "{% endgeneration %}{% else %}{{ m.content }}{% endif %}<end> {% endfor %}",
+    "marked with its header": "{% for m in messages %}{% if m.role == 'assistant' %}{% generation %}<go>assistant:"
+    + BODY
+    + "<end>{% endgeneration %}{% else %}<go>{{ m.role }}:{{ m.content }}<end>{% endif %}{% endfor %}"
+    + PROMPT,
     "header in the turn before": "{% for m in messages %}{% if m.role == 'assistant' %}"
     + BODY
     + "<end>{% else %}[{{ m.content }}]{{ '<go>' if m.role != 'system' }}{% endif %}{% endfor %}",
@@ -85,7 +92,7 @@ def test_ids_are_transformers_and_only_answers_are_scored(chat, tokenizer, monke
     if way != "bytes":
         monkeypatch.setattr("datamodules.language.text.tokenizer.splits_at_spaces", lambda _: False)
     if way == "prefixes":
-        monkeypatch.setattr("datamodules.language.text.tokenizer.Tokenizer.offsets", lambda *_: None)
+        monkeypatch.setattr("datamodules.language.text.tokenizer.Tokenizer.has_offsets", False)
     tokenizer.chat_template = TEMPLATES[template]
     for train_on, expected in (("assistant", ANSWERS), ("last", ANSWERS[-1:])):
         batch = first_batch(chat([{"messages": TALK}], train_on=train_on))
@@ -109,12 +116,14 @@ def test_every_format_gives_the_same_batch(chat, tokenizer, tmp_path, backend):
         {"conversations": [{"from": "human", "value": ONE[0]["content"]}, {"from": "gpt", "value": "It."}]},
         {"instruction": "Say it.", "input": "Now", "output": "It."},
         {"prompt": ONE[0]["content"], "completion": "It."},
+        {"instruction": "Say it.", "instances": [{"input": "Now", "output": "It."}]},
+        {"messages": [said("user", [{"type": "text", "text": text} for text in ("Say it.", "\n\nNow")]), ONE[1]]},
     ]
-    batch = first_batch(chat([*rows, {"prompt": TALK[:-1], "completion": TALK[-1:]}], batch_size=5, backend=backend))
+    batch = first_batch(chat([*rows, {"prompt": TALK[:-1], "completion": TALK[-1:]}], batch_size=7, backend=backend))
     ids = tokenizer.apply_chat_template(ONE)["input_ids"]
-    assert batch["input_ids"].shape == (5, len(tokenizer.apply_chat_template(TALK)["input_ids"]))
-    assert batch["input_ids"][:4, : len(ids)].tolist() == [ids] * 4
-    assert [scored(tokenizer, row) for row in batch["labels"]] == [["It.<end>"]] * 4 + [ANSWERS[-1:]]
+    assert batch["input_ids"].shape == (7, len(tokenizer.apply_chat_template(TALK)["input_ids"]))
+    assert batch["input_ids"][:6, : len(ids)].tolist() == [ids] * 6
+    assert [scored(tokenizer, row) for row in batch["labels"]] == [["It.<end>"]] * 6 + [ANSWERS[-1:]]
     other = {"type": "function", "function": {"name": "neg", "arguments": {"b": 1}}}
     rows = [{"messages": TALK}, {"messages": [ONE[0], said("assistant", "", tool_calls=[other])]}]
     expected, datasets = first_batch(chat(rows)), pytest.importorskip("datasets")
@@ -135,6 +144,9 @@ def test_every_format_gives_the_same_batch(chat, tokenizer, tmp_path, backend):
         ({"messages": []}, "list of messages"),
         ({"messages": [said("robot", "x")]}, "role 'robot'"),
         ({"messages": [ONE[0], said("assistant", 7)]}, "must be text"),
+        ({"messages": [said("user", [{"type": "image"}]), ONE[1]]}, "takes only text"),
+        ({"messages": [ONE[0], said("assistant", "", tool_calls=["add"])]}, "tool_calls must be"),
+        ({"instruction": "a", "instances": [{"output": "b"}] * 2}, "list of one"),
         ({"prompt": "a", "completion": "\ud800"}, "surrogate"),
         ({"prompt": "a", "completion": "b", "label": False}, "answer to avoid"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "data=preference"),
@@ -163,6 +175,49 @@ def test_a_bad_row_is_named_or_skipped(chat, row, cause):
 def test_a_template_that_cannot_serve_is_refused_at_its_row(chat, template, cause):
     with pytest.raises(DataError, match=f"Line 1 of .*{cause}"):
         chat([{"messages": ONE}], chat_template=template).setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("{{ 'with ' + call.function.arguments }}", 'addwith {"a": "<é>"}<end>'),
+        ("{% for name, value in call.function.arguments | items %}{{ name }}={{ value }}{% endfor %}", "adda=<é><end>"),
+    ],
+)
+def test_tool_calls_are_spelt_as_the_template_takes_them(chat, tokenizer, written, expected):
+    calls = "{% for call in m.tool_calls or [] %}{{ call.function.name }}" + written + "{% endfor %}"
+    tokenizer.chat_template = TEMPLATES["plain"].replace(BODY, "{{ '' + m.content }}" + calls)
+    as_text = {"function": {"name": "add", "arguments": '{"a": "<é>"}'}}
+    rows = [{"messages": [ONE[0], said("assistant", None, tool_calls=[call])]} for call in (CALL, as_text)]
+    assert [scored(tokenizer, row) for row in first_batch(chat(rows))["labels"]] == [[expected]] * 2
+
+
+def test_a_template_that_drops_tool_calls_is_refused(chat):
+    with pytest.raises(DataError, match=r"Line 1 of .*leaves out the call of 'add' in message 5"):
+        chat([{"messages": TALK}], chat_template=TEMPLATES["plain"].replace(CALLS, "")).setup("fit")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there are processes forked.")
+@pytest.mark.parametrize("killed", [False, True])
+def test_rendering_in_processes_changes_nothing(chat, tmp_path, monkeypatch, killed):
+    rows = [{"messages": [*TALK, said("user", str(number)), said("assistant", "é" * number)]} for number in range(30)]
+    rows[7], render, parent = {"messages": ONE[:1]}, Renderer.__call__, os.getpid()
+    expected = first_batch(chat(rows, on_error="skip", batch_size=29))
+
+    def noted(*arguments):
+        if os.getpid() != parent:
+            (tmp_path / "forked").touch()
+            if killed:
+                os._exit(9)
+        return render(*arguments)
+
+    monkeypatch.setattr(Renderer, "__call__", noted)
+    monkeypatch.setattr("datamodules.core.loader.placement.Placement.cores", lambda _: 2)
+    for name in ("_WORTH_A_FORK", "_BATCH_CHARACTERS"):
+        monkeypatch.setattr(f"datamodules.language.store.tokenise.{name}", 3000)
+    loader = chat(rows, on_error="skip", batch_size=29).train_dataloader()
+    assert all(torch.equal(value, expected[name]) for name, value in next(iter(loader)).items())
+    assert (tmp_path / "forked").exists() and list(loader.skipped) == ["rows.jsonl line 8"]
 
 
 def test_check_reports_a_bad_row(chat, tokenizer, tmp_path, capsys):
@@ -248,6 +303,12 @@ def test_packed_and_unpacked_losses_agree_and_training_lowers_them(tmp_path, bac
     assert quiet_trainer().validate(model, packed, verbose=False)[0]["val/loss"] < 0.7 * before["val/loss"]
     with pytest.raises(ConfigError, match="see each other"):
         quiet_trainer().validate(tiny_model(tmp_path, "bloom"), packed, verbose=False)
+
+
+def test_a_reference_model_says_that_it_leaves_the_rejected_answers_unused(tmp_path, caplog):
+    for name, warnings in (("chat", 0), ("preference", 1)):
+        quiet_trainer(max_steps=2, limit_val_batches=0).fit(tiny_model(tmp_path), plain(name, "demo"))
+        assert caplog.text.count("does not use the rejected") == warnings
 
 
 class WithSgd(HuggingFaceModel):

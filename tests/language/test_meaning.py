@@ -11,10 +11,11 @@ import struct
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from datamodules.cli import main
 from datamodules.core.hdf5.files import kept_open, open_hdf5
-from datamodules.errors import DataError
+from datamodules.errors import ConfigError, DataError
 from datamodules.language.text.files import zstd
 from tests.language.tokens import make_samples, plain, trained, whole, write_byte_tokenizer, write_h5
 
@@ -195,3 +196,54 @@ def test_text_in_a_cell_stays_text(read, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "b.csv").write_text("id,text\n1,007\n2,1.50\n")
     assert read("huggingface", "data") == read("huggingface", "data", data_files="b.csv") == ["007", "1.50"]
+
+
+def test_json_beside_text_is_a_sidecar_or_data_or_an_error(read, tmp_path, capsys):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "train.txt").write_text("plain")
+    (folder / "train.json").write_text(json.dumps({"source": "a crawl", "documents": 1}, indent=1))
+    assert read("gpt_text", "data") == ["plain"]
+    (folder / "train.json").write_text(json.dumps(ROWS[:2]))
+    assert read("gpt_text", "data") == ["one", "2020-01-01", "plain"]
+    (folder / "train.json").write_text(json.dumps(ROWS[0]))
+    assert read("gpt_text", "data") == ["one", "plain"]
+    (folder / "train.txt").rename(folder / "a.txt")
+    (folder / "train.json").unlink()
+    (folder / "stats.json").write_text(json.dumps({"tokens": 5}))
+    said = check_says(capsys, "gpt_text", data_dir=folder, tokenizer=tmp_path / "tokenizer")
+    assert "stats.json" in said and "leave it out with exclude" in said
+    assert read("gpt_text", "data", exclude="stats.json") == ["plain"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("a.jsonl.gz", gzip.compress(LINES)[:-9], "Cannot read"),
+        ("a.jsonl.zst", LINES, "not compressed with"),
+        ("a.jsonl", LINES + b'{"text": 7}', "Line 4 of"),
+        ("a.txt", b"caf\xe9", "Save it as UTF-8"),
+    ],
+    ids=range(4),
+)
+@pytest.mark.usefixtures("read")
+def test_check_reports_text_that_cannot_be_read(tmp_path, capsys, file, content, cause):
+    (tmp_path / file).write_bytes(content)
+    said = check_says(capsys, "gpt_text", data_dir=tmp_path / file, tokenizer=tmp_path / "tokenizer")
+    assert cause in said and file in said
+
+
+def as_floats(sample):
+    return {"input_ids": sample[0], "weights": sample[1] / 2}
+
+
+def test_fields_that_could_have_no_effect_are_refused(tmp_path):
+    write_h5(tmp_path / "a.h5", make_samples(8))
+    batch = next(iter(plain("gpt_hdf5", tmp_path, dataset_map_fn=as_floats, mixed_precision=True).train_dataloader()))
+    assert (batch["weights"].dtype, batch["input_ids"].dtype) == (torch.float16, torch.int32)
+    for name, settings in [
+        ("gpt_hdf5", {"mixed_precision": True}),
+        ("chat", {"revision": "main"}),
+        ("dummy", {}),
+    ]:
+        with pytest.raises(ConfigError, match=f"{next(iter(settings), 'data_dir')}"):
+            plain(name, tmp_path, **settings)

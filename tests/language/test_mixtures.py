@@ -5,6 +5,7 @@ import logging
 import random
 import tracemalloc
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -221,6 +222,30 @@ def test_weights_change_at_a_resume_and_each_source_goes_on(tmp_path, num_sample
     assert not [number for number in second if number < 1000] and len(second) == 80
     early, pause = run((0, 1, 3), first_steps + 2, start)
     assert early + run((0, 1, 3), first_steps + 20, pause)[0] == second
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+@pytest.mark.parametrize("stop", [4, 6])
+def test_epochs_that_the_trainer_cuts_short_lose_nothing(tmp_path, reload, stop):
+    def run(steps, checkpoint=None, **options):
+        trainer = quiet_trainer(max_steps=steps, reload_dataloaders_every_n_epochs=reload, **options)
+        trainer.fit(model := Keeper(), weighed(tmp_path, (3, 2, 1), num_workers=2), ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return model.seen
+
+    by_source(unbroken := run(40))
+    assert run(40, limit_train_batches=3) == unbroken
+    assert run(stop, limit_train_batches=3) + run(40, tmp_path / f"{stop}.ckpt", limit_train_batches=3) == unbroken
+    assert run(6, overfit_batches=2) == unbroken[:8] * 3
+
+
+@pytest.mark.parametrize("new_loaders", [False, True])
+def test_epochs_that_a_loop_cuts_short_lose_nothing(tmp_path, new_loaders):
+    module, found = weighed(tmp_path, (3, 2, 1), num_workers=2), []
+    loader, whole_epochs = module.train_dataloader(), weighed(tmp_path, (3, 2, 1)).train_dataloader()
+    for steps in (3, 5, None, 2, None, None):
+        found += numbers(islice(module.train_dataloader() if new_loaders else loader, steps))
+    assert found == [number for _ in range(4) for number in numbers(whole_epochs)][: len(found)]
 
 
 def test_a_changed_source_is_still_refused_mid_epoch(tmp_path):

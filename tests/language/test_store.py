@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import resource
+import shutil
 import signal
 
 import pytest
@@ -93,6 +94,20 @@ def test_deletion_does_not_stop_a_run_and_a_cut_is_an_error(case):
     os.truncate(case.files()[0], 100)
     with pytest.raises(DataError, match="has become shorter"):
         case.read(running)
+
+
+@pytest.mark.parametrize("remade", [False, True])
+def test_deletion_is_safe_with_more_files_than_may_stay_open(case, monkeypatch, remade):
+    monkeypatch.setattr("datamodules.language.store.tokenise._BUNDLE_BYTES", 1)
+    monkeypatch.setattr("datamodules.language.store.spliced.files_to_keep", lambda: 2)
+    for name in "bcde":
+        case.text.with_name(f"{name}.txt").write_text(name * 300)
+    expected, running = whole(case.module().train_dataloader()), case.module().train_dataloader()
+    assert len(case.files()) == 5
+    shutil.rmtree(case.cache)
+    if remade:
+        case.module().setup("fit")
+    assert (whole(running)["labels"] == expected["labels"]).all()
 
 
 def test_a_kill_keeps_the_finished_files_and_leaves_nothing_that_is_used(case, monkeypatch):

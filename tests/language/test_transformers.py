@@ -90,6 +90,20 @@ def test_the_word_cache_changes_no_id(pattern, monkeypatch):
     assert not Tokenizer(library.to_str(), "test").is_by_word
 
 
+@pytest.mark.parametrize("name", ["gpt_text", "chat"])
+def test_flash_attention_gets_what_transformers_own_collator_gives_it(backend, name):
+    packing = {"pack": True} if name == "chat" else {"use_vsl": True}
+    batch = next(iter(plain(name, "demo", max_sequence_length=200, backend=backend, **packing).train_dataloader()))
+    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten().tolist()
+    documents = [{"input_ids": ids.tolist()} for ids in batch["input_ids"].flatten().tensor_split(starts[1:])]
+    expected = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(documents)
+    assert len(documents) > 8 and batch["seq_idx"].dtype == expected["seq_idx"].dtype
+    for key in ("input_ids", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k"):
+        torch.testing.assert_close(batch[key].flatten(), expected[key].flatten(), rtol=0, atol=0)
+    for key in ("max_length_q", "max_length_k"):
+        assert batch[key] == expected[key] and type(batch[key]) is type(expected[key])
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "gemma2"])
 def test_packed_documents_get_the_logits_that_they_have_alone(tmp_path, backend, kind):
     tokenizer = write_demo_tokenizer(tmp_path)

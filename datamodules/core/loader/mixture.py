@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from datamodules.core.loader.lightning import Fit
+from datamodules.core.loader.lightning import Fit, calling_trainer
 from datamodules.core.loader.loader import TrainingLoader
 from datamodules.core.loader.placement import Placement
 from datamodules.core.loader.state import Cursor, OrderFingerprint
@@ -21,9 +21,14 @@ class MixtureLoader(TrainingLoader):
         if "version" in state and "layout" in state:
             self._loaded = Cursor.from_state(state)
 
+    def _keep(self, placement: Placement, cursor: Cursor) -> None:
+        super()._keep(placement, cursor)
+        self._loaded = None
+
     def _order(self, placement: Placement) -> Order:
         order, fit = super()._order(placement), Fit.of(self)
-        cursors = fit and fit.cursor(), self._loaded, self._last(placement)[0]
+        reached = self._spec.passes.cursors.get((placement.rank, placement.ranks))  # `set_epoch` has no schedule.
+        cursors = fit and fit.cursor(), self._loaded, self._last(placement)[0], reached
         last = next((cursor for cursor in cursors if cursor and cursor.layout), None)
         if not isinstance(blend := order.sampler, Blend) or last is None or last.layout is None:
             return order
@@ -31,7 +36,23 @@ class MixtureLoader(TrainingLoader):
             released = replace(order, sampler=blend.as_in_version_1())
             return released if self._layout(released).sampling == last.layout.sampling else order
         old, step = Schedule.from_text(last.layout.mixture), order.global_batch if order.drop_last else 1
-        return replace(order, sampler=blend.continuing(old, last.epoch, last.position, step, mid_epoch=last.mid_epoch))
+        blend = blend.continuing(old, last.epoch, last.position, step, mid_epoch=last.mid_epoch)
+        # A rank may have sat out a last step that was too short for all, and must agree with those that took it.
+        if 0 < last.position <= blend.length - order.ranks and self._follows(last, placement, fit):
+            blend = blend.cut_short(last.epoch, last.position)
+        return replace(order, sampler=blend)
+
+    def _follows(self, last: Cursor, placement: Placement, fit: Fit | None) -> bool:
+        """Whether the next pass begins the epoch after that of `last`, and all before `last` was trained on.
+
+        Not so under a wrapper, which may have taken more batches than it gave, or after `set_epoch`, whose epochs are
+        the same whatever came before.
+        """
+        if fit is not None:
+            goes_on = last.mid_epoch and (self._resuming or fit.taken == last.step)
+            return not (goes_on or fit.overfits)
+        own, resuming = self._last(placement)
+        return calling_trainer() is None and own == last and not (resuming and last.mid_epoch)
 
     def _layout(self, order: Order) -> OrderFingerprint:
         schedule = order.sampler.schedule.to_text() if isinstance(order.sampler, Blend) else None

@@ -131,6 +131,13 @@ class Blend:
         moved = {"stride": length // step * step, "epoch": epoch, "start": place - position, "following": place + rest}
         return replace(self, schedule=new._replace(**moved))  # type: ignore[arg-type]
 
+    def cut_short(self, epoch: int, position: int) -> Self:
+        """For an epoch that ended at `position`. What it did not reach opens the next one."""
+        start = self.schedule.in_stream(epoch)
+        if self.schedule.in_stream(epoch + 1) == start + position:
+            return self
+        return replace(self, schedule=self.schedule._replace(epoch=epoch, start=start, following=start + position))
+
     def as_in_version_1(self) -> Sampler:
         """The sampler that release 0.1.0 had for these settings, which started each source anew in every epoch."""
         parts = tuple(map(Repeated, (each.sampler for each in self.ingredients), self.schedule.quotas))

@@ -36,6 +36,8 @@ class Format(NamedTuple):
     """Whether short batches are filled with blank rows."""
     short_sequence_prob: float
     map_fn: Callable[..., Any] | None
+    float_dtype: torch.dtype | None
+    """What the floating-point results of `map_fn` are cast to."""
 
 
 def _graph(planes: int) -> Any:
@@ -195,5 +197,8 @@ class MappedJob(Job):
 
     def batch(self) -> Any:
         samples = [self._samples[row] for row in np.flatnonzero(self.kept).tolist()]
-        move = partial(torch.Tensor.to, device=self._batcher.transfer.device, non_blocking=True)
-        return map_tensors(move, default_collate(samples)) if samples else {}
+        return map_tensors(self._finished, default_collate(samples)) if samples else {}
+
+    def _finished(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = self._batcher.form.float_dtype if tensor.is_floating_point() else None
+        return tensor.to(self._batcher.transfer.device, dtype, non_blocking=True)

@@ -136,10 +136,24 @@ def _message(given: Any) -> Message:
             message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
     if not isinstance(message.get("content", [] if "tool_calls" in message else None), str | list | dict):
         raise DataError(f"the content of a message by {role} must be text, and is {message.get('content')!r:.40}.")
+    if "tool_calls" in message:
+        message["tool_calls"] = _calls(message["tool_calls"])
     if len(message) > 2 and (names := [name for name in _REASONING if name in message]):
         # Templates know these by different names.
         message = {"thinking": message[names[0]], **message, "reasoning_content": message[names[0]]}
     return message
+
+
+def _calls(value: Any) -> list[dict[str, Any]]:
+    """A table may hold them as JSON text."""
+    calls = _parsed(value or [], "tool_calls")
+    if not isinstance(calls, list) or not all(
+        isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls
+    ):
+        raise DataError(
+            f"tool_calls must be a list of objects with a function's name and arguments, not {value!r:.40}."
+        )
+    return calls
 
 
 def _parsed(value: Any, name: str) -> Any:

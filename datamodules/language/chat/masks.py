@@ -49,6 +49,7 @@ class AssistantFinder:
         rendered = self._template.render(messages, variables)
         if not (marked := [self._to_end_of_turn(rendered.text, span) for span in rendered.marked if span[0] < span[1]]):
             return rendered.text, [self._turn(conversation, rendered, turn) for turn in turns]
+        marked = [self._without_header(rendered, variables, span) for span in marked]
         if len(turns) < sum(message["role"] == "assistant" for message in messages):
             wanted = [self._turn(conversation, rendered, turn) for turn in turns]
             marked = [(low, high) for low, high in marked if any(low < end and start < high for start, end in wanted)]
@@ -60,6 +61,14 @@ class AssistantFinder:
         closed = self._last_marker.search(text[max(start, end - 256) : end].rstrip())
         following = None if closed else self._marker.match(text, end)
         return start, following.end() if following else end
+
+    def _without_header(self, rendered: Rendered, variables: dict[str, Any], span: Span) -> Span:
+        """Others put the whole turn in their block, with the header that a prompt gives the model."""
+        start, end = span
+        opens_turn = any(start == first for first, _ in rendered.turns.values())
+        if opens_turn and (style := self._style(variables)) is not None:
+            start = min(self._after(style.prompt, rendered.text, start), end)
+        return start, end
 
     def _turn(self, conversation: Conversation, rendered: Rendered, turn: int) -> Span:
         (messages, variables, _), text = conversation, rendered.text

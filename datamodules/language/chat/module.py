@@ -17,8 +17,9 @@ from datamodules.core.source import Split
 from datamodules.core.splits.saved import SavedSplits
 from datamodules.core.storage import storage
 from datamodules.errors import ConfigError, DataError, MissingDataError, reading
-from datamodules.language.chat.encoder import ChatEncoder, TrainOn
+from datamodules.language.chat.encoder import ChatEncoder
 from datamodules.language.chat.formats import COLUMNS, without_nulls
+from datamodules.language.chat.renderer import TrainOn
 from datamodules.language.chat.source import Conversations
 from datamodules.language.chat.template import ChatTemplate, prints_date
 from datamodules.language.demo import END, demo_conversations, write_demo_tokenizer

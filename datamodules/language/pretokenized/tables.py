@@ -22,7 +22,7 @@ _COLUMNS = ("input_ids", "attention_mask", *_MASKS)
 
 
 class _Copier:
-    dtype, columns = np.dtype(np.uint32), 1
+    dtype, columns, prepare = np.dtype(np.uint32), 1, None
 
     def __repr__(self) -> str:
         return "input_ids"

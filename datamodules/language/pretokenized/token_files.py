@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -101,8 +101,7 @@ class Handle:
 class Shards:
     """Shards of one type and item shape, end to end."""
 
-    def __init__(self, shards: Sequence[Shard], pinned: Mapping[Shard, Handle] | None = None) -> None:
-        """A `pinned` shard is read through that handle, and so outlives its file's removal."""
+    def __init__(self, shards: Sequence[Shard]) -> None:
         first = shards[0]
         for shard in shards:
             if (shard.dtype, shard.shape[1:]) != (first.dtype, first.shape[1:]):
@@ -117,11 +116,8 @@ class Shards:
         self._at_once = max(files_to_keep() // usable_cores(), 2)
         # In the files' order, a file is opened and a chunk is unpacked once for all its pieces.
         self._sorts = len(shards) > self._at_once or any(shard.layout.chunk not in (CONTIGUOUS, 1) for shard in shards)
-        self._buffers, self._pinned = BufferPool(), pinned or {}
+        self._buffers = BufferPool()
         weakref.finalize(self, OPEN_FILES.discard, self.shards).atexit = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pinned": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -187,7 +183,7 @@ class Shards:
         return pieces
 
     def _handle(self, shard: Shard) -> Handle:
-        handle: Handle = self._pinned.get(shard) or OPEN_FILES.get(shard, partial(Handle, shard))
+        handle: Handle = OPEN_FILES.get(shard, partial(Handle, shard))
         return handle
 
     def _read(self, pieces: NDArray[np.int64], out: NDArray[Any]) -> None:

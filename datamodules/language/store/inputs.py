@@ -111,4 +111,9 @@ class Encoder(Protocol):
     def columns(self) -> int:
         """The facts that it gives for each item."""
 
-    def encode(self, items: list[Item]) -> Encoded: ...
+    @property
+    def prepare(self) -> Callable[[list[Any]], Any] | None:
+        """A step in pure Python that takes the items' contents, and runs in processes."""
+
+    def encode(self, items: Any, /) -> Encoded:
+        """Takes a list of items, or what `prepare` made of them."""

@@ -2,8 +2,9 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,18 +17,20 @@ from datamodules.core.cache import CacheSettings
 from datamodules.core.loader.placement import current_placement
 from datamodules.core.order.rng import key
 from datamodules.core.order.samplers import Indices
-from datamodules.core.runtime.limits import files_to_keep
-from datamodules.language.pretokenized.token_files import Handle, Shard
+from datamodules.language.pretokenized.token_files import Shard
 from datamodules.language.store.bundles import PART_BYTES, Bundle, BundleFolder, Entry, MemoryBudget
+from datamodules.language.store.forked import in_processes
 from datamodules.language.store.inputs import Encoded, Encoder, Input, Item, Reading
 from datamodules.language.store.spliced import Spliced
 
 log = logging.getLogger("datamodules")
 
+Encode = Callable[[list[Item]], Encoded]
 _FORMAT = 3
 _BATCH_CHARACTERS = 1 << 19
 _BUNDLE_BYTES, _MOST_BUNDLES = 1 << 20, 512  # Small inputs share a bundle, since a file for each would be slow to read.
 _MOST_THREADS = 16
+_WORTH_A_FORK = 1 << 18  # Bytes of input for each process.
 
 
 class StoreOptions(NamedTuple):
@@ -65,9 +68,8 @@ def tokenise(
             firsts[id(bundle)], total = total, total + sum(part.shape[0] for part in bundle.parts)
             parts += bundle.parts
     parts = [part for part in parts if part.shape[0]] or parts
-    pinned = {part: Handle(part) for part in parts[: files_to_keep()]}
     runs = np.array([(0, len(opening)), *((firsts[id(each)] + entry.start, entry.length) for each, entry in found)])
-    tokens = Spliced(parts, pinned, store.folders).select(*runs.T)
+    tokens = Spliced(parts, store.folders).select(*runs.T)
     runs = np.array([(0, entry.length + len(opening) * (not number)) for number, (_, entry) in enumerate(found)])
     tokens = tokens.select(runs[:, 1].cumsum() - runs[:, 1], runs[:, 1], [each.name for each in inputs])
     skipped = {
@@ -108,8 +110,9 @@ class _Batch(NamedTuple):
 class _Store:
     def __init__(self, inputs: Sequence[Input], encoder: Encoder, options: StoreOptions) -> None:
         self._inputs, self._encoder, self._options = {each.place: each for each in inputs}, encoder, options
-        self._leniency, self._placement = repr(options[1:]), current_placement()
-        memory = MemoryBudget(options.cache.parent, self._placement.neighbours)
+        self._leniency, placement = repr(options[1:]), current_placement()
+        self._threads = min(placement.cores(), _MOST_THREADS)
+        memory = MemoryBudget(options.cache.parent, placement.neighbours)
         self.folders = {
             folder: BundleFolder(
                 options.cache, f"tokens-{key(_FORMAT, repr(encoder), folder):x}", encoder.dtype, memory
@@ -130,13 +133,27 @@ class _Store:
         missing = [each for place, each in self._inputs.items() if place not in self.found]
         log.info("Tokenising %d of %d files. Later runs reuse the tokens.", len(missing), len(self._inputs))
         total = sum(each.size for each in missing)
-        with tqdm(desc="Tokenising", total=total, unit="B", unit_scale=True, disable=None) as bar:
+        with (
+            self._encoding(total) as encode,
+            tqdm(desc="Tokenising", total=total, unit="B", unit_scale=True, disable=None) as bar,
+        ):
             while tasks:
                 busy: list[_Task] = []
-                self._run(self._batches(tasks, busy, bar))
+                self._run(self._batches(tasks, busy, bar), encode)
                 if tasks := busy:
                     log.info("Waiting for another process that is tokenising the same text.")
                     busy[0].folder.lock(busy[0].name, wait=True).release()
+
+    @contextmanager
+    def _encoding(self, size: int) -> Iterator[Encode]:
+        """What encodes a batch of items. `size` is the bytes of all input, or 0 if that is unknown."""
+        encoder = self._encoder
+        if encoder.prepare is None:
+            yield encoder.encode
+            return
+        processes = min(self._threads, size // _WORTH_A_FORK) if size else self._threads
+        with in_processes(encoder.prepare, processes) as prepare:
+            yield lambda items: encoder.encode(prepare([item.content for item in items]))
 
     def _is_wanted(self, entry: Entry) -> bool:
         current = entry.place in self._inputs and self._inputs[entry.place].version == entry.version
@@ -214,9 +231,8 @@ class _Store:
                 task.failed.remove(number)
         yield batch._replace(last=True)
 
-    def _run(self, batches: Iterator[_Batch]) -> None:
+    def _run(self, batches: Iterator[_Batch], encode: Encode) -> None:
         """Read on this thread, encode on the others, and write in order."""
-        threads = min(self._placement.cores(), _MOST_THREADS)
         pending: deque[tuple[_Batch, Future[Encoded]]] = deque()
 
         def write(leaving: int) -> None:
@@ -225,7 +241,7 @@ class _Store:
                 self._write(batch, future.result())
 
         try:
-            with ThreadPoolExecutor(threads) as pool:
+            with ThreadPoolExecutor(self._threads) as pool:
                 while True:
                     try:
                         batch = next(batches, None)
@@ -234,8 +250,8 @@ class _Store:
                         raise
                     if batch is None:
                         return write(0)
-                    pending.append((batch, pool.submit(self._encoder.encode, batch.items)))
-                    write(threads + 1)
+                    pending.append((batch, pool.submit(encode, batch.items)))
+                    write(self._threads + 1)
         finally:
             while self._held:
                 self._held.pop().lock.release()

@@ -72,6 +72,8 @@ def _framed(ids: Ids, counts: Indices, ends: Any, before: Ids, after: Ids, flag:
 class DocumentEncoder:
     """Each document's ids, between those of `before` and `after`."""
 
+    prepare = None
+
     def __init__(
         self, tokenizer: Tokenizer, before: list[int], after: list[int], *, marked: bool, hashes: bool, reader: object
     ) -> None:

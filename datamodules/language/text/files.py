@@ -40,22 +40,26 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
 _DOCUMENTS = (".pdf", ".doc", ".docx", ".epub", ".warc", ".wet")
 
 
-def data_files(files: Listing, endings: Collection[str]) -> list[str]:
-    """The files of a root that have one of `endings`, compressed or not, and are no paperwork or sidecar."""
+def data_files(files: Listing, endings: Collection[str], column: str) -> list[str]:
+    """The files of a root that have one of `endings`, compressed or not, and are no paperwork or sidecar.
+
+    `column` is where a row has its text.
+    """
     if files.is_file or files.listed:
         return files.listed or list(files.files)
     paths = [path for path in files.below() if not is_never_data(name_of(path))]
     paths = paths if files.chosen else [path for path in paths if ending_of(path) in endings]
     described = {stem_of(path) for path in paths if ending_of(path) in PLAIN_ENDINGS}
     beside = (path for path in paths if not files.chosen and ending_of(path) == ".json" and stem_of(path) in described)
-    sidecars = {path for path in beside if _is_one_object(Path(files.location(path)))}
+    sidecars = {path for path in beside if _is_sidecar(Path(files.location(path)), column)}
     return [path for path in paths if path not in sidecars]
 
 
-def _is_one_object(path: Path) -> bool:
-    """Whether a JSON file could describe the text beside it. One that holds rows is data."""
+def _is_sidecar(path: Path, column: str) -> bool:
+    """Whether a JSON file could describe the text beside it. One that holds rows, or a text, is data."""
     with suppress(ValueError, RecursionError), open_text(path) as file:
-        return isinstance(json.loads(file.read(16 * BLOCK)), dict)
+        content = json.loads(file.read(16 * BLOCK))
+        return isinstance(content, dict) and not {column, column.partition(".")[0]} & content.keys()
     return False
 
 

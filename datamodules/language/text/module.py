@@ -29,7 +29,9 @@ class TokenisingDataModule(SourceModules):
         default=None,
         description="A hub name, a folder, a `tokenizer.json` or an object. Null: the one in `data_dir`, else GPT-2's.",
     )
-    max_read_bytes: Count = Field(default=1 << 28, description="A longer row of JSON is refused.")
+    max_read_bytes: Count = Field(
+        default=1 << 28, description="Bounds memory while files are read: a longer row of JSON is refused."
+    )
 
     def text_tokenizer(self) -> Tokenizer:
         return self.remember("tokenizer", self.load_tokenizer)

@@ -84,6 +84,8 @@ class RowDataModule(TokenisingDataModule):
             raise ConfigError("Set only one of data_dir, mixture and dataset_path.")
         if not (self.data_dir or self.mixture or self.dataset_path or self.default_dataset):
             raise ConfigError("Set data_dir to local files, or dataset_path to a dataset on the Hugging Face hub.")
+        if self.revision is not None and (self.data_dir or self.mixture):
+            raise ConfigError("revision is for a dataset on the hub, and these files are not. Unset it.")
         if "pandas" in (self.dataset_path, self.default_dataset):
             raise ConfigError("dataset_path=pandas reads pickles, which can run code. Save the table as Parquet.")
         if refused := _NOT_PASSED & set(self.load_arguments):
@@ -136,7 +138,7 @@ class RowDataModule(TokenisingDataModule):
 
     def find_records(self, files: Listing, found: ManifestBuilder) -> None:
         found.expected = f"Folders are searched for {', '.join(self.endings)}, compressed or not."
-        add_named_files(files, found, data_files(files, self.endings))
+        add_named_files(files, found, data_files(files, self.endings, self.text_columns()[0]))
 
     def own_splits(self) -> list[Splits]:
         return [self.splits] if self._reads_files else []

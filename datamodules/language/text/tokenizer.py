@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -29,6 +30,11 @@ def byte_level_bpe(vocab: dict[str, int], merges: Sequence[Sequence[str]]) -> st
     unused = dict.fromkeys(("truncation", "padding", "normalizer", "post_processor"))
     parts = {"pre_tokenizer": byte_level, "decoder": byte_level, "added_tokens": []}
     return json.dumps({"version": "1.0", **unused, **parts, "model": {"type": "BPE", "vocab": vocab, "merges": merges}})
+
+
+def _flat(ids: list[list[int]]) -> tuple[Ids, Indices]:
+    counts = np.fromiter(map(len, ids), np.int64, len(ids))
+    return np.fromiter(chain.from_iterable(ids), np.uint32, counts.sum()), counts
 
 
 class Tokenizer:
@@ -117,8 +123,13 @@ class Tokenizer:
         return next((each for each in (own, *last, *customary) if each is not None), None)
 
     def encode(self, texts: list[str], *, framed: bool = False) -> list[list[int]]:
-        try:
+        with self._encoding():
             return self._encode(texts, framed)
+
+    @contextmanager
+    def _encoding(self) -> Iterator[None]:
+        try:
+            yield
         except DataError:
             raise
         except Exception as error:
@@ -130,20 +141,25 @@ class Tokenizer:
 
     def encode_flat(self, texts: list[str]) -> tuple[Ids, Indices]:
         """All the ids, end to end, and each text's count."""
-        ids = self.encode(texts)
-        counts = np.fromiter(map(len, ids), np.int64, len(ids))
-        return np.fromiter(chain.from_iterable(ids), np.uint32, counts.sum()), counts
+        return _flat(self.encode(texts))
 
     @property
     def is_by_word(self) -> bool:
         """Whether it is a byte-level BPE that tokenises each word by itself."""
         return self._loaded[1]
 
-    def offsets(self, text: str) -> list[tuple[int, int]] | None:
-        """Each token's characters, if the library tells them. From 1.0 it does not."""
-        if hasattr(tokenizers.Tokenizer, "compile"):
-            return None
-        return list(self._engine.encode(text, add_special_tokens=False).offsets)
+    @property
+    def has_offsets(self) -> bool:
+        """Whether the library tells each token's characters. From 1.0 it does not."""
+        return not hasattr(tokenizers.Tokenizer, "compile")
+
+    def encode_with_offsets(self, texts: list[str]) -> tuple[Ids, Indices, Indices]:
+        """As `encode_flat`, and each token's start and end in its text."""
+        with self._encoding():
+            found = self._engine.encode_batch(texts, add_special_tokens=False)
+        ids, counts = _flat([each.ids for each in found])
+        edges = chain.from_iterable(chain.from_iterable(each.offsets for each in found))
+        return ids, counts, np.fromiter(edges, np.int64, 2 * len(ids)).reshape(-1, 2)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._engine.decode(ids, skip_special_tokens=False))
@@ -201,8 +217,9 @@ class PythonTokenizer(Tokenizer):
     def added_tokens(self) -> list[str]:
         return list(self._wrapped.get_added_vocab())
 
-    def offsets(self, text: str) -> None:
-        return None
+    @property
+    def has_offsets(self) -> bool:
+        return False
 
 
 class BulkEncoder:

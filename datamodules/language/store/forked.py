@@ -1,0 +1,55 @@
+"""Running pure Python on several cores, which threads cannot do."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+Work = Callable[[Any], Any]
+_work: Work
+
+
+def _start(work: Work) -> None:
+    global _work
+    _work = work
+    gc.freeze()  # The parent's garbage may hold locks or devices, which are not this process's to release.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """An orphan would keep the store's locks, which it has inherited."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _run(argument: Any) -> Any:
+    return _work(argument)
+
+
+@contextmanager
+def in_processes(work: Work, count: int) -> Iterator[Work]:
+    """A stand-in for `work` that many threads may call. Whatever the processes cannot do is done on the thread.
+
+    They are forked, since a new interpreter takes seconds to import torch. So `work` must need no thread pool.
+    """
+    if count < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
+        yield work
+        return
+
+    def call(argument: Any) -> Any:
+        with suppress(BrokenExecutor, RecursionError):  # A process was killed, or a row is too deep to pickle.
+            return pool.submit(_run, argument).result()
+        return work(argument)
+
+    with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,)) as pool:
+        pool.submit(int)  # Forks them all now, before the caller starts its threads.
+        yield call
