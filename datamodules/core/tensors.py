@@ -14,5 +14,9 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
     return [tensor for part in parts for tensor in tensors_in(part)]
 
 
+def host_bytes(batch: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.is_cpu and not tensor.is_sparse)
+
+
 def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
     return apply_to_collection(batch, torch.Tensor, change, allow_frozen=True)

@@ -17,7 +17,7 @@ from lightning.pytorch import seed_everything
 from datamodules.core.loader.placement import Placement
 from datamodules.core.runtime.buffers import BufferPool
 from datamodules.errors import ConfigError, DataError, MissingDataError
-from tests.support import NumbersDataModule, Recorder, indices_of, listed, quiet_trainer
+from tests.support import NumbersDataModule, NumbersJob, Recorder, indices_of, listed, quiet_trainer
 
 ENGINES = [
     {"num_workers": 0},
@@ -169,6 +169,29 @@ def test_abandoned_iterators_leave_nothing_behind(engine, count):
         next(iter(loader))
     assert (_resources() <= before + 3).all()
     assert sorted(indices_of(loader)) == list(range(12))
+
+
+def test_the_collector_closes_an_iterator_without_waiting_for_its_threads(monkeypatch):
+    """It may run while its thread holds a lock that they need."""
+    lock, blocked, got_it = threading.Lock(), threading.Event(), []
+
+    def fill(job, rows):
+        time.sleep(0.002)
+        if 2 in job.indices[rows]:
+            blocked.set()
+            got_it.append(lock.acquire(timeout=5))
+
+    monkeypatch.setattr(NumbersJob, "fill", fill)
+    loader = NumbersDataModule(num_workers=2).val_dataloader()
+    with lock:
+        cycle = [iter(loader)]
+        cycle.append(cycle)
+        next(cycle[0])
+        assert blocked.wait(30)
+        del cycle
+        gc.collect()
+    loader.close()
+    assert got_it == [True]
 
 
 def test_dropped_loaders_take_their_threads_along():

@@ -1,5 +1,6 @@
 """The stock engine: a `DataLoader`'s worker processes do whole jobs."""
 
+import itertools
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -8,20 +9,26 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.core.loader.job import Batcher, Delivery
+from datamodules.core.loader.placement import Placement
 from datamodules.core.order.steps import Step
+from datamodules.core.runtime.limits import usable_memory
 from datamodules.core.storage.access import Handover
-from datamodules.core.tensors import map_tensors
+from datamodules.core.tensors import host_bytes, map_tensors
 from datamodules.core.workers.files_ahead import FilesAhead
 from datamodules.core.workers.shared_memory import Mappings, Packer, Parcel
 from datamodules.errors import DataModulesError
 
+_SHARE_OF_MEMORY = 1 / 8  # A process makes whole batches, so the threads' lower bound would leave many of them idle.
 
-class _Jobs(Dataset[Parcel | DataModulesError]):
+
+class _Jobs(Dataset[Parcel | DataModulesError | None]):
     def __init__(self, batcher: Batcher, packer: Packer) -> None:
         self._batcher, self._packer = batcher, packer
         self._handover, self._files = Handover(), FilesAhead(batcher)
 
-    def __getitem__(self, step: Step) -> Parcel | DataModulesError:
+    def __getitem__(self, step: Step | None) -> Parcel | DataModulesError | None:
+        if step is None:
+            return None
         try:
             with self._files.fetching(step):
                 job = self._batcher.run(step)
@@ -31,12 +38,24 @@ class _Jobs(Dataset[Parcel | DataModulesError]):
 
 
 class _Feed:
-    """The `DataLoader`'s sampler. Steps carry their epoch, so persistent workers have no state to go stale."""
+    """The `DataLoader`'s sampler. Steps carry their epoch, so persistent workers have no state to go stale.
+
+    A `DataLoader` always has `slots` requests open. Only the first `room` of them get a step, and the others None.
+    """
 
     steps: Iterator[Step]
 
-    def __iter__(self) -> Iterator[Step]:
-        return self.steps
+    def __init__(self, slots: int) -> None:
+        self._slots, self.room = slots, 1
+
+    def __iter__(self) -> Iterator[Step | None]:
+        for slot in itertools.cycle(range(self._slots)):
+            if slot >= self.room:
+                yield None
+            elif (step := next(self.steps, None)) is None:
+                return
+            else:
+                yield step
 
 
 def _unchanged(item: Any) -> Any:
@@ -52,18 +71,20 @@ class Processes:
     """Worker processes that serve one pass at a time."""
 
     def __init__(
-        self, batcher: Batcher, workers: int, prefetch: int, device: torch.device, *, persistent: bool
+        self, batcher: Batcher, workers: int, prefetch: int, placement: Placement, *, persistent: bool
     ) -> None:
-        self._feed, self._mappings, self._device = _Feed(), Mappings(), device
+        each = min(max(prefetch // workers, 1), 2)
+        self._feed, self._mappings, self._device = _Feed(workers * each), Mappings(), placement.device
+        self._bytes_ahead, self._largest = int(usable_memory() * _SHARE_OF_MEMORY / placement.neighbours), 1
         self._loader = DataLoader(
             _Jobs(batcher, Packer(self._mappings, workers)),
             batch_size=None,
             sampler=self._feed,
             collate_fn=_unchanged,
             num_workers=workers,
-            prefetch_factor=min(max(prefetch // workers, 1), 2),
+            prefetch_factor=each,
             persistent_workers=persistent,
-            pin_memory=device.type == "cuda",
+            pin_memory=self._device.type == "cuda",
             worker_init_fn=_ignore_interrupts,
             generator=torch.Generator(),  # Without one, each pass draws from the global generator.
         )
@@ -76,8 +97,12 @@ class Processes:
         self._feed.steps = steps
         try:
             for result in self._loader:
+                if result is None:
+                    continue
                 if isinstance(result, DataModulesError):
                     raise result
+                self._largest = max(self._largest, host_bytes(result.content))
+                self._feed.room = max(self._bytes_ahead // self._largest, 1)
                 yield result if self._device.type == "cpu" else self._moved(result)
         finally:
             if not self._loader.persistent_workers:

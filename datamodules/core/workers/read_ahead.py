@@ -5,11 +5,11 @@ still has at hand, which a queue of finished batches would not be.
 """
 
 import itertools
+import threading
 import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -47,14 +47,21 @@ class _Read:
         """For each step, its records and its first sample's number there."""
         self.seconds: float | None = None
         """None if the read failed, which says nothing of what reads cost."""
+        self._begun, self.done = threading.Lock(), threading.Event()
 
     def run(self) -> None:
+        """Do the read, unless another thread has begun it."""
+        if not self._begun.acquire(blocking=False):
+            return
         began = time.perf_counter()
-        self._found = self._read(self.steps)
-        if all(self._found):
-            self.seconds = time.perf_counter() - began
-        elif len(self.steps) > 1:
-            self._found = [self._read([step])[0] for step in self.steps]
+        try:
+            self._found = self._read(self.steps)
+            if all(self._found):
+                self.seconds = time.perf_counter() - began
+            elif len(self.steps) > 1:
+                self._found = [self._read([step])[0] for step in self.steps]
+        finally:
+            self.done.set()
 
     def _read(self, steps: list[Step]) -> list[tuple[Any, int] | None]:
         try:
@@ -71,7 +78,7 @@ class _Read:
 class ReadingStream(Stream):
     """The consumer counts as one of the workers: rather than wait for a read, it does one that no thread has begun."""
 
-    _pending: deque[tuple[_Read, Future[None]]]
+    _pending: deque[_Read]
 
     def __init__(self, batcher: ReadingBatcher, steps: Iterator[Step], workers: int, prefetch: int) -> None:
         super().__init__(workers - 1)
@@ -91,21 +98,19 @@ class ReadingStream(Stream):
         depth = min(self._most, self._batches)
         together = min(max(int(_READ_SECONDS / self._step_seconds), 1), self._batches // depth, _MOST_STEPS)
         while len(self._pending) < depth and (steps := list(itertools.islice(self._steps, together))):
-            read = _Read(self._batcher, steps)
-            self._pending.append((read, self._pool.submit(read.run)))
+            self._pending.append(read := _Read(self._batcher, steps))
+            self.pool.submit(read.run)
 
     def _take(self) -> _Read:
         self._submit()
         if not self._pending:
             raise StopIteration
-        read, future = self._pending[0]
-        for other, unbegun in self._pending:
-            if future.done():
+        read = self._pending[0]
+        for other in self._pending:
+            if read.done.is_set():
                 break
-            if not unbegun.cancelled() and unbegun.cancel():
-                other.run()
-        if not future.cancelled():
-            future.result()
+            other.run()
+        read.done.wait()
         self._pending.popleft()
         if read.seconds is not None:
             self._step_seconds = settle(self._step_seconds, read.seconds / len(read.steps))

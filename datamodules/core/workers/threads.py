@@ -1,18 +1,18 @@
 """The fast engine: a pool of threads works ahead on parts of the next batches."""
 
-import sys
 import threading
 import time
 import weakref
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from datamodules.core.loader.job import Batcher, Delivery, Job
 from datamodules.core.order.steps import Step
-from datamodules.core.tensors import tensors_in
+from datamodules.core.tensors import host_bytes
+from datamodules.core.workers.pool import Pool
 
 PREFETCH_BYTES = 512 << 20
 _PART_SECONDS = 4e-3  # A smaller part spends too much of its time in Python.
@@ -36,19 +36,18 @@ class Stream:
     """Finished jobs in the order of their steps, from a pool of threads. An error surfaces at its own batch."""
 
     def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(max(threads, 1), "datamodules")
+        self.pool = Pool(max(threads, 1))
         self._pending: deque[Any] = deque()
         self.on_close: Callable[[], object] = lambda: None
-        weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
+        weakref.finalize(self, self.pool.stop)
 
     @abstractmethod
     def __next__(self) -> Job | Delivery: ...
 
     def close(self) -> None:
+        """It waits for no thread, since the garbage collector may be the caller."""
+        self.pool.stop()
         self.on_close()
-        # The collector may close an abandoned iterator on one of the pool's own threads, which cannot wait for itself.
-        if sys is not None and not sys.is_finalizing():
-            self._pool.shutdown(wait=not threading.current_thread().name.startswith("datamodules"), cancel_futures=True)
         self._pending.clear()
 
 
@@ -87,12 +86,12 @@ class _Pending:
         return self.job
 
 
-def _hand_out(pool: ThreadPoolExecutor, pending: _Pending, delay: float) -> None:
+def _hand_out(pool: Pool, pending: _Pending, delay: float) -> None:
     if delay:
         time.sleep(delay)
     count, parts = len(pending.job), pending.parts
     for part in range(parts):
-        pool.submit(pending.work, slice(part * count // parts, (part + 1) * count // parts))
+        pool.submit(partial(pending.work, slice(part * count // parts, (part + 1) * count // parts)))
 
 
 class ThreadStream(Stream):
@@ -133,8 +132,7 @@ class ThreadStream(Stream):
 
     def _measure(self, job: Job) -> Delivery:
         batch = job.batch()
-        size = sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.is_cpu and not tensor.is_sparse)
-        self._measured_epoch, self._extra_bytes = job.step.epoch, max(size - job.nbytes, 0)
+        self._measured_epoch, self._extra_bytes = job.step.epoch, max(host_bytes(batch) - job.nbytes, 0)
         return Delivery(batch, job.kept, job.skipped)
 
     def _submit(self) -> None:
@@ -145,6 +143,6 @@ class ThreadStream(Stream):
             parts = max(min(enough, len(job), int(len(job) * self._sample_seconds / _PART_SECONDS)), 1)
             self._pending.append(pending := _Pending(job, parts))
             if self._unhurried and len(self._pending) > 2 and self._pending[1].done.is_set():
-                self._pool.submit(_hand_out, self._pool, pending, _HEAD_START_SECONDS)
+                self.pool.submit(partial(_hand_out, self.pool, pending, _HEAD_START_SECONDS))
             else:
-                _hand_out(self._pool, pending, 0)
+                _hand_out(self.pool, pending, 0)
