@@ -1,7 +1,7 @@
 """What a DataModule has found out about its data."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from datamodules.core.splits.saved import SavedSplits
@@ -17,6 +17,10 @@ class Continued:
     splits: SavedSplits | None = None
     revision: int = 0
     """Counts the times that those differed from the splits in use."""
+    lost_holdout: bool = False
+    """The checkpoint is of version 1 and no rules give its training data, so there is nothing safe to validate on."""
+    tried: dict[SavedSplits, bool] = field(default_factory=dict)
+    """`lost_holdout` for each such checkpoint, since finding it lists the files twice."""
 
 
 class Memo:
@@ -24,6 +28,7 @@ class Memo:
 
     def __init__(self, continued: Continued) -> None:
         self.continued = continued
+        continued.lost_holdout, continued.tried = False, {}  # They were found under other settings, or other files.
         self._results: dict[Hashable, Any] = {}
         self._revision = continued.revision
         self._handover = Handover()

@@ -169,7 +169,7 @@ class Sources(Places):
 
     def source(self, split: Split) -> Any:
         """`build_source`'s result, kept until a field changes."""
-        if split == "val" and self._current_memo().results.get("lost holdout"):
+        if split == "val" and self._current_memo().continued.lost_holdout:
             self.split_policy.refuse(_VERSION_1)
         return self.remember(split, lambda: self._checked_source(split))
 
@@ -204,15 +204,15 @@ class Sources(Places):
     def continue_splits(self, state: dict[str, Any], training: bool) -> None:
         """Divide the data as the checkpoint with these `saved_splits` did. `training`: whether it goes on."""
         memo, saved = self._current_memo(), SavedSplits.from_state(state)
-        memo.results["lost holdout"] = False
+        memo.continued.lost_holdout = False
         if not self.has_manifest or saved == memo.continued.splits:
             return
         if saved.rules == 1:
-            lost = memo.results.get(("tried", saved))
+            lost = memo.continued.tried.get(saved)
             lost = self._continue_version_1(saved) if lost is None else lost
             if lost and training:
                 self.split_policy.refuse(_VERSION_1)
-            self._current_memo().results["lost holdout"] = lost  # Testing and predicting need no holdout.
+            memo.continued.lost_holdout = lost  # Testing and predicting need no holdout.
             return
         unchanged = "train" in memo.results and self.saved_splits() == state
         memo.continued.splits = saved
@@ -236,7 +236,7 @@ class Sources(Places):
         lost = False
         with suppress(DataModulesError):  # The training data is at fault, and says so when it is read.
             lost = self.build_saved_splits().holdout not in ("", self.customary_holdout)
-        self._current_memo().results["tried", saved] = lost
+        continued.tried[saved] = lost
         return lost
 
     # The memo.
@@ -252,7 +252,8 @@ class Sources(Places):
     def _current_memo(self) -> Memo:
         """Assignment is noticed as it happens. This notices a list or a mapping that was changed in place."""
         if self._memo_settings != (settings := self._data_settings()):
-            self._memo, self._memo_settings = Memo(self._memo.continued), settings
+            self._forget()
+            self._memo_settings = settings
         return self._memo
 
     def _data_settings(self) -> str:

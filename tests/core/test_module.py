@@ -5,6 +5,7 @@ import importlib
 import os
 import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,11 +14,11 @@ import datamodules
 from datamodules.core.loader.placement import Placement
 from datamodules.core.order.steps import Order
 from datamodules.core.runtime import limits
-from datamodules.core.workers import threads
+from datamodules.core.workers import processes, threads
 from datamodules.core.workers.engine import Engine
 from datamodules.errors import ConfigError
 from datamodules.hints import did_you_mean
-from tests.support import NumbersBatcher, NumbersDataModule, NumbersJob
+from tests.support import NumbersBatcher, NumbersDataModule, NumbersJob, indices_of
 
 
 def demo(name="imagenet", **settings):
@@ -98,6 +99,20 @@ def test_prefetch_counts_the_whole_batch(monkeypatch):
     assert [next(batches) and len(started) for _ in range(3)] == [4, 5, 6]
 
 
+@pytest.mark.parametrize(("room", "ahead"), [(0, 1), (2, 2), (4, 4), (100, 6)])
+def test_worker_processes_work_as_far_ahead_as_the_memory_allows(monkeypatch, room, ahead):
+    asked, steps = [], Order.steps
+    monkeypatch.setattr(processes, "usable_memory", lambda: 8 * 32 * room)  # A batch is four numbers of eight bytes.
+    monkeypatch.setattr(Order, "steps", lambda *given: (asked.append(step) or step for step in steps(*given)))
+    loader = NumbersDataModule(val_size=40, use_fast_dataloader=False, num_workers=3).val_dataloader()
+    for _ in range(2):
+        asked.clear()
+        seen = [(batch, len(asked) - number) for number, batch in enumerate(loader, 1)]
+        assert indices_of(batch for batch, _ in seen) == list(range(40))
+        assert {count for _, count in seen[1:12]} == {ahead} and max(count for _, count in seen) == ahead
+    loader.close()
+
+
 def test_worker_processes_deliver_on_the_loaders_device():
     spec = NumbersDataModule(use_fast_dataloader=False, num_workers=1).loader_spec("val")
     engine = Engine(spec, spec.source(), Placement(device=torch.device("meta")))
@@ -118,6 +133,27 @@ def test_cores_under_srun_torchrun_and_a_version_1_quota(monkeypatch, tmp_path):
     assert Placement().cores() == 16
     os.environ.update(SLURM_CPUS_PER_TASK="32", SLURM_NTASKS="2", LOCAL_WORLD_SIZE="4", TORCHELASTIC_RUN_ID="a")
     assert Placement(neighbours=4).cores() == 4
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit", "unlimited", "stat"),
+    [
+        ("0::/job/step", "job/memory.max", "max", "anon 300\nfile 500\nshmem 100"),
+        ("3:memory:/job/step", "memory/job/memory.limit_in_bytes", 1 << 62, "total_rss 300\ntotal_shmem 100"),
+    ],
+)
+def test_free_memory_is_what_a_cgroup_has_left(monkeypatch, tmp_path, membership, limit, unlimited, stat):
+    monkeypatch.setattr(limits.psutil, "virtual_memory", lambda: SimpleNamespace(total=9000, available=5000))
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    (tmp_path / "membership").write_text(membership)
+    assert (limits.usable_memory(), limits.free_memory()) == (9000, 5000)
+    job = tmp_path / limit
+    (job.parent / "step").mkdir(parents=True)
+    (job.parent / "step" / job.name).write_text(f"{unlimited}\n")
+    job.write_text("1000\n")
+    job.with_name("memory.stat").write_text(stat)
+    assert (limits.usable_memory(), limits.free_memory()) == (1000, 600)
 
 
 def test_a_cached_kernel_notices_an_edit_to_a_helper_in_another_file(monkeypatch, tmp_path):

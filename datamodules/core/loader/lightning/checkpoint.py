@@ -1,17 +1,18 @@
 """The loaders' states in the checkpoint that a Trainer was given."""
 
 from contextlib import suppress
-from pickle import UnpicklingError
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from datamodules.core.loader.lightning.trainer import calling_trainer
 from datamodules.core.loader.lightning.wrapped import ROUND, WrappedFit
+from datamodules.core.model_inputs import read_checkpoint
 from datamodules.core.storage import storage
+from datamodules.errors import DataError
 
 _READ_FROM_FILE: WeakKeyDictionary[Trainer, tuple[object, list[dict[str, Any]]]] = WeakKeyDictionary()
 
@@ -26,9 +27,8 @@ def unloaded_states() -> list[dict[str, Any]]:
     version = str(trainer.ckpt_path), storage.version([trainer.ckpt_path])
     if trainer not in _READ_FROM_FILE or _READ_FROM_FILE[trainer][0] != version:
         states = []
-        with suppress(OSError, KeyError, RuntimeError, UnpicklingError):  # Not one local file, or weights alone.
-            content = torch.load(trainer.ckpt_path, map_location="cpu", weights_only=True, mmap=True)
-            loop = content["loops"]["fit_loop"]
+        with suppress(DataError, KeyError):  # Not one local file, or weights alone.
+            loop = read_checkpoint(Path(trainer.ckpt_path))["loops"]["fit_loop"]
             wrapped = loop["epoch_progress"]["total"].get(ROUND)
             states = wrapped["loaders"] if wrapped else loop["state_dict"]["combined_loader"]
         _READ_FROM_FILE[trainer] = version, states
