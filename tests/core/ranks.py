@@ -3,8 +3,11 @@
 import json
 import os
 import sys
+import time
+from itertools import islice
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -14,6 +17,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import datamodules
+from datamodules.core.loader import agreement
 from datamodules.errors import DataModulesError
 from tests.support import NumbersDataModule, Recorder, SaveEverywhere, listed, quiet_trainer
 
@@ -51,21 +55,45 @@ class Sharded(Recorder):
 
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(2, 4)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.layer = nn.Linear(2, 4)
 
     def configure_model(self):
         if (mesh := self.device_mesh["tensor_parallel"]).size() > 1:
             parallelize_module(self.layer, mesh, ColwiseParallel(output_layouts=Replicate()))
         fully_shard(self.layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
 
+    def training_step(self, batch):
+        self.trained.append(listed(batch))
+        return self.layer(batch.float() / batch.new_tensor([10, 1 << 30])).square().mean()
+
     def validation_step(self, batch):
         super().validation_step(batch)
         self.layer(batch.float())
 
 
-def evaluate_sharded(tensor_parallel):
+def sharding_trainer(tensor_parallel, **options):
     strategy = ModelParallelStrategy(RANKS // tensor_parallel, tensor_parallel)
-    trainer = quiet_trainer(devices=DEVICES, num_nodes=RANKS // DEVICES, strategy=strategy, inference_mode=False)
+    return quiet_trainer(devices=DEVICES, num_nodes=RANKS // DEVICES, strategy=strategy, **options)
+
+
+def train_sharded(tensor_parallel):
+    """Uneven tails in both splits, an unreadable sample, and a resume from a sharded checkpoint."""
+    seen, saver = {}, SaveEverywhere(FOLDER / f"sharded{tensor_parallel}", "on_train_batch_end")
+    for name in ("whole", "resumed"):
+        sizes = {"train_size": 2 * RANKS + 1, "val_size": 2 * RANKS + 1, "batch_size": 1, "drop_last": False}
+        module, model = NumbersDataModule(**sizes, unreadable=(1,), on_error="skip"), Sharded()
+        callbacks, checkpoint = ([saver], None) if name == "whole" else ([], saver.saved[0][0])
+        trainer = sharding_trainer(tensor_parallel, max_epochs=2, num_sanity_val_steps=0, callbacks=callbacks)
+        trainer.fit(model, module, ckpt_path=checkpoint)
+        weights = model.layer.weight.full_tensor().tolist()
+        seen[name] = {"trained": model.trained, "validated": model.validated, "weights": weights}
+    return seen
+
+
+def evaluate_sharded(tensor_parallel):
+    trainer = sharding_trainer(tensor_parallel, inference_mode=False)
     module = NumbersDataModule(val_size=2 * RANKS + 1, batch_size=1, unreadable=(1,), on_error="skip")
     trainer.validate(model := Sharded(), module, verbose=False)
     return {"validated": model.validated}
@@ -80,6 +108,60 @@ def plain(module):
         batches += map(listed, module.train_dataloader())
         dist.barrier()
     return batches
+
+
+def with_solo_reads(module):
+    """Two epochs. Before them, one rank reads a few batches and keeps its iterator, then reads a whole pass."""
+    loader, batches = module.train_dataloader(), []
+    for epoch in range(2):
+        if epoch == RANK:
+            list(islice(kept := iter(loader), 3))
+            assert len(list(loader)) == len(loader)
+            del kept
+        dist.barrier()
+        batches += in_step(loader)
+    return batches
+
+
+def in_step(loader, accumulate=1):
+    batches = []
+    for batch in loader:
+        batches.append(listed(batch))
+        if len(batches) % accumulate == 0:
+            dist.all_reduce(torch.zeros(1))
+    return batches
+
+
+def with_a_late_rank(module):
+    """The others give up waiting for it, and are three batches on before they first need it."""
+    loader, batches = module.train_dataloader(), []
+    for _ in range(2):
+        time.sleep(2 * agreement.PATIENCE_SECONDS * (RANK == 0))
+        batches += in_step(loader, accumulate=3)
+    return batches
+
+
+def refusal(loader, epoch=0):
+    loader.set_epoch(epoch)
+    dist.barrier()
+    try:
+        list(loader)
+    except DataModulesError as error:
+        return str(error)
+    finally:
+        dist.barrier()
+
+
+def training_on_one_ranks_loader():
+    """Rank 0 would train on its share alone, and the rest of the data would be lost."""
+    batches = iter(NumbersDataModule(train_size=60).train_dataloader()) if RANK == 0 else iter(range(5))
+    for _ in range(5):
+        try:
+            next(batches)
+        except DataModulesError as error:
+            found = str(error)
+        dist.barrier()
+    return found if RANK == 0 else None
 
 
 def pictures(backend):
@@ -99,6 +181,7 @@ seen = {
     "emptied": fit(NumbersDataModule(val_size=RANKS, batch_size=1, unreadable=(1,), on_error="skip")),
     "sharded": evaluate_sharded(1),
     "tensor_parallel": evaluate_sharded(2) if RANKS % 2 == 0 else None,
+    "trained_sharded": [train_sharded(size) for size in (1, 2) if RANKS % size == 0],
     "too_few": fit(NumbersDataModule(val_size=RANKS - 1)),
     "unequal": fit(NumbersDataModule(train_size=12 + (RANK == 1))),
     "one_replica": fit(NumbersDataModule(), strategy=OneReplica(), max_epochs=1),
@@ -107,6 +190,14 @@ seen = {
         backend: pictures(backend) for backend in (["torch", "dali"] if sys.platform == "linux" else ["torch"])
     },
 }
+agreement.PATIENCE_SECONDS = 0.4
+seeded = even | {"shuffle_seed": 10}
+seen["solo"] = with_solo_reads(NumbersDataModule(**seeded))
+seen["late"] = with_a_late_rank(NumbersDataModule(**seeded))
+seen["one_reader"] = training_on_one_ranks_loader()
+agreement.PATIENCE_SECONDS = 2
+seen["plain_unequal"] = refusal(NumbersDataModule(train_size=12 + (RANK == 1), shuffle_seed=0).train_dataloader())
+seen["other_epoch"] = refusal(NumbersDataModule(**seeded).train_dataloader(), epoch=RANK)
 (FOLDER / f"{RANK}.json").write_text(json.dumps(seen))
 dist.barrier()
 dist.destroy_process_group()

@@ -69,8 +69,16 @@ def test_ranks_together_train_on_what_one_process_would_under_rank_zeros_seed(ru
     assert validated(run, scenario) == list(range(11))
 
 
-def test_a_plain_loop_shares_the_epoch_too(run):
-    assert joined(seen["plain"] for seen in run.ranks) == run.alone
+@pytest.mark.parametrize("scenario", ["plain", "solo", "late"])
+def test_a_plain_loop_shares_the_epoch_whatever_one_rank_reads_alone_or_late(run, scenario):
+    assert joined(seen[scenario] for seen in run.ranks) == run.alone
+
+
+def test_ranks_of_a_plain_loop_that_do_not_read_the_same_are_refused(run):
+    assert "Rank 0 is training on epoch 0, and other ranks are not reading it" in run.ranks[0]["one_reader"]
+    for rank, seen in enumerate(run.ranks):
+        assert "differ in their training data" in seen["plain_unequal"]
+        assert f"Rank {rank} began epoch {rank} with seed 10" in seen["other_epoch"]
 
 
 def test_checkpoints_move_between_rank_counts(run):
@@ -99,6 +107,20 @@ def test_a_sharded_model_evaluates_each_sample_once_in_equal_steps(run):
     assert {len(seen["sharded"]["validated"][-1]) for seen in run.ranks} == {2}
     if len(run.ranks) == 2:
         assert [indices_of(seen["tensor_parallel"]["validated"][-1]) for seen in run.ranks] == [readable] * 2
+
+
+def test_a_sharded_model_trains_and_resumes_with_and_without_tensor_parallelism(run):
+    size = 2 * len(run.ranks) + 1
+    module = NumbersDataModule(train_size=size, batch_size=1, shuffle_seed=10, unreadable=(1,), on_error="skip")
+    expected = [row for _ in range(2) for batch in module.train_dataloader() for row in batch.tolist()]
+    for number, runs in enumerate(zip(*(seen["trained_sharded"] for seen in run.ranks), strict=True)):
+        wholes = [each["whole"] for each in runs]
+        replicas = wholes[:: number + 1]
+        assert [row for step in joined(each["trained"] for each in replicas) for row in step] == expected
+        assert sorted(i for each in replicas for i in indices_of(each["validated"][-1])) == [0, *range(2, size)]
+        assert number == 0 or wholes[0] == wholes[1]
+        for each in runs:
+            assert each["resumed"] == each["whole"] | {"trained": each["whole"]["trained"][1:]}
 
 
 def test_what_cannot_be_shared_is_refused_on_every_rank(run):

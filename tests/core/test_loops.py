@@ -232,6 +232,16 @@ def test_plain_loops_on_any_ranks_go_on_with_any_batch(seed):
     assert samples(step for step, _ in resumed) == expected[done:]
 
 
+def test_a_look_whose_iterator_is_kept_does_not_become_the_saved_place():
+    loader = (module := numbers()).train_dataloader()
+    for step, _ in enumerate(loader, 1):
+        if step == 2:
+            next(look := iter(loader))
+        elif step == 4:
+            assert loader.state_dict()["step"] == module.state_dict()["loader"]["step"] == 4
+    look.close()
+
+
 def test_a_slice_of_each_new_loader_is_a_new_epoch():
     module = numbers()
     found = [list(map(listed, itertools.islice(module.train_dataloader(), 2))) for _ in range(3)]

@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from datamodules.core.loader.agreement import agreed_seed, post_seed, posted_seed
+from datamodules.core.loader.agreement import Meeting, View, agreed_seed, post_seed, posted_seed
 from datamodules.core.loader.base import Loader
 from datamodules.core.loader.lightning import Fit, WrappedFit, calling_trainer, refuse_resume_in_thread
 from datamodules.core.loader.placement import Placement, distributed
@@ -14,7 +14,6 @@ from datamodules.core.loader.state import Cursor, OrderFingerprint
 from datamodules.core.model_inputs import MODEL_INPUTS
 from datamodules.core.order.rng import key
 from datamodules.core.order.steps import Order
-from datamodules.errors import ConfigError
 
 __all__ = ["Loader", "TrainingLoader"]
 
@@ -30,8 +29,8 @@ class TrainingLoader(Loader):
             post_seed(self._seed)
         super().__init__(spec)
         self._cursor = Cursor()
-        self._first_batches: list[Cursor] = []
-        """The open passes that have given one batch, and so may yet turn out to be a look."""
+        self._tentative: dict[object, Cursor] = {}
+        """This loader's own among `Passes.tentative`."""
         self._steered = False
         """Whether `set_epoch` or `load_state_dict` has parted this loader's count of epochs from its module's."""
         self._resuming = self._epoch_is_set = self._agreed = False
@@ -59,21 +58,16 @@ class TrainingLoader(Loader):
         if (fit := Fit.of(self)) is not None:
             cursor = fit.cursor()
         else:
-            cursor = self._first_batches[-1] if self._first_batches else self._last(self._placement())[0]
+            cursor = next(reversed(self._tentative.values()), None) or self._last(self._placement())[0]
+            if not cursor.position:  # A loop that stopped after one batch looks the same as one not yet begun.
+                cursor = cursor._replace(layout=self._layout(self._order(self._placement())))
         state = (cursor._replace(seed=self._seed) if cursor.seed is None else cursor).to_state()
-        if fit is None and not cursor.step:  # A loop that stopped after one batch looks the same as one not yet begun.
-            state["data"] = [self._source.fingerprint, self._source.label_fingerprint]
         return state | {"splits": self._spec.saved_splits(), MODEL_INPUTS: self._spec.recorded_inputs()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`, with any ranks, workers, backend or batch size."""
         cursor = Cursor.from_state(state)
         self._take_splits(state, training=True)
-        if "data" in state and state["data"] != [self._source.fingerprint, self._source.label_fingerprint]:
-            raise ConfigError(
-                "Cannot resume exactly: the training data or its labels have changed since this state was saved. "
-                "Restore them, or start without the state."
-            )
         order, fit = self._order(self._placement()), Fit.of(self)
         if fit is not None:
             fit.keep(cursor)
@@ -84,9 +78,12 @@ class TrainingLoader(Loader):
                 fit.reopen_epoch()
         elif fit is not None and cursor.step:
             fit.stretch_ended_epoch(cursor.step, len(order))
+        elif fit is None and not cursor.position:
+            cursor.require(self._layout(order))
         if fit is not None:
             fit.keep(cursor)
-        self._cursor, self._first_batches = cursor, []
+        self._cursor = cursor
+        self._tentative.clear()
         self._steered, self._resuming, self._epoch_is_set = True, True, False
 
     # The three ways in which a loader is iterated.
@@ -140,7 +137,7 @@ class TrainingLoader(Loader):
         yield from self._batches(placement, order, start, keep, repeat=fit.overfits)
 
     def _pass_in_loop(self, placement: Placement) -> Iterator[Any]:
-        """A loop of the user's. The pass counts once it is asked for a second batch: before that it may be a look."""
+        """A loop of the user's."""
         refuse_resume_in_thread()
         order, (last, resuming) = self._order(placement), self._last(placement)
         epoch, first = last.next_epoch(), 0
@@ -154,8 +151,14 @@ class TrainingLoader(Loader):
         seed = last.seed if self._spec.shuffle_seed is None else self._seed
         if seed is None:
             seed = posted_seed(self._seed) if together else self._seed
-        start, counts = self._start(order, epoch, first, seed), False
-        open_passes, reached = (self._first_batches, self._spec.passes.first_batches), start
+        start = self._start(order, epoch, first, seed)
+        yield from self._count_once_sure(placement, order, start, together=together)
+
+    def _count_once_sure(self, placement: Placement, order: Order, start: Cursor, *, together: bool) -> Iterator[Any]:
+        """The pass counts once it is asked for a second batch, on all ranks if they read `together`."""
+        assert start.layout is not None and start.seed is not None
+        name, reached, counts, meeting = object(), start, False, None
+        tentative = self._tentative, self._spec.passes.tentative
 
         def keep(cursor: Cursor) -> None:
             nonlocal reached
@@ -163,21 +166,27 @@ class TrainingLoader(Loader):
             if counts:
                 self._keep(placement, cursor)
             else:
-                for cursors in open_passes:
-                    cursors.append(cursor)
+                for cursors in tentative:
+                    cursors[name] = cursor
 
-        with closing(self._batches(placement, order, start, keep)) as batches:
-            try:
-                yield from islice(batches, 1)
-            finally:
-                for cursors in open_passes if reached is not start else ():
-                    cursors.remove(reached)
-            counts, self._resuming = True, False
-            self._first_batches, self._spec.passes.first_batches = [], []
-            self._keep(placement, reached)
+        batches = self._batches(placement, order, start, keep)
+        try:
+            yield from islice(batches, 1)
             if together:
-                agreed_seed(seed, len(self._source), self._layout(order), epoch)
+                meeting = Meeting(View.of(len(self._source), start.layout, start.seed, start.epoch))
+            while meeting is not None and not meeting.all_came():
+                if (batch := next(batches, None)) is None:
+                    return
+                yield batch
+            counts, self._resuming = True, False
+            self._keep(placement, reached)
             yield from batches
+        finally:
+            batches.close()
+            for cursors in tentative:
+                cursors.pop(name, None)
+            if meeting is not None:
+                meeting.leave()
 
     # What they share.
 
@@ -224,13 +233,14 @@ class TrainingLoader(Loader):
 
     def _keep(self, placement: Placement, cursor: Cursor) -> None:
         self._cursor = cursor
+        self._tentative.clear()
         self._spec.passes.keep((placement.rank, placement.ranks), cursor)
 
     def _seed_in_fit(self, last: Cursor, order: Order) -> int:
         trainer = calling_trainer()
         several = trainer is not None and trainer.world_size > 1 and distributed()
         if several and "rank" not in self._chosen and not self._agreed:
-            self._seed, self._agreed = agreed_seed(self._seed, len(self._source), self._layout(order)), True
+            self._seed, self._agreed = agreed_seed(View.of(len(self._source), self._layout(order), self._seed)), True
         return self._seed if last.seed is None or self._spec.shuffle_seed is not None else last.seed
 
     def _layout(self, order: Order) -> OrderFingerprint:

@@ -15,16 +15,17 @@ class Passes:
     latest: Cursor | None = None
     loaded: Cursor | None = None
     """From the module's `load_state_dict`, until a pass has taken it up."""
-    first_batches: list[Cursor] = field(default_factory=list)
-    """The open passes that have given one batch, and so may yet turn out to be a look."""
+    tentative: dict[object, Cursor] = field(default_factory=dict)
+    """The open passes that may yet turn out to be a look: they have given one batch, or run on one rank alone."""
 
     @property
     def place(self) -> Cursor | None:
-        return self.first_batches[-1] if self.first_batches else self.loaded or self.latest
+        return next(reversed(self.tentative.values()), None) or self.loaded or self.latest
 
     def keep(self, shard: tuple[int, int], cursor: Cursor) -> None:
         self.cursors[shard] = self.latest = cursor
         self.loaded = None
+        self.tentative.clear()
 
 
 @dataclass(eq=False)

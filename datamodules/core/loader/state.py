@@ -58,7 +58,9 @@ class Cursor(NamedTuple):
             return
         if self.layout.labels is None:
             layout = layout._replace(labels=None)
-        if any_batch:
+        if not self.position:  # At most a look has been taken, which no setting of the order can spoil.
+            layout = layout._replace(sampling=self.layout.sampling)
+        if any_batch or not self.position:
             layout = layout._replace(global_batch=self.layout.global_batch)
         if self.layout.mixture and layout.mixture:
             old, new = map(Schedule.from_text, (self.layout.mixture, layout.mixture))
