@@ -1,11 +1,14 @@
 """ImageNet training from archives, shards and a slow store, beside the peers: `python -m benchmarks.storage FOLDER`.
 
 The first call writes the data into FOLDER, and the next ones measure. The store is the tests' server on loopback, with
-30 ms for each request, and it shares the cores. A first epoch counts from before the dataset is constructed.
+30 ms for each request, and it shares the cores. A first epoch counts from before the dataset is constructed, and every
+library is imported before that.
 """
 
+import argparse
 import builtins
 import io
+import itertools
 import logging
 import multiprocessing
 import os
@@ -14,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 import zipfile
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -27,21 +31,32 @@ from benchmarks.contenders import CORES
 from benchmarks.workloads import imagenet
 from datamodules.cli import main
 
-SHARDS, LATENCY, OPEN_SECONDS, EPOCHS = 16, 0.03, 0.005, 3
+SHARDS, CLASSES, LATENCY, OPEN_SECONDS = 16, 20, 0.03, 0.005
 RECIPE = imagenet._recipe()
 
 
-def prepare(folder):
+def class_folders(folder, photographs, count):
+    """`count` files, which repeat the JPEGs below `photographs`, or else generated ones."""
+    with tempfile.TemporaryDirectory() as generated:
+        if photographs is None:
+            imagenet.generate(photographs := Path(generated))
+        originals = sorted(path for path in photographs.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+        for number, original in zip(range(count), itertools.cycle(originals)):
+            (own := folder / f"train/{number % CLASSES}").mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, own / f"{number}.JPEG")
+
+
+def prepare(folder, photographs, count):
     import datasets
     import litdata
     import webdataset
 
-    imagenet.generate(folder / "files")
+    class_folders(folder / "files", photographs, count)
     samples = [(str(path), int(path.parent.name)) for path in sorted(folder.glob("files/train/*/*"))]
     with zipfile.ZipFile(folder / "deflated.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for path, _ in samples:
             archive.write(path, Path(path).relative_to(folder / "files"))
-    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(20))
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(CLASSES))
     for name in ("tars", "parquet"):
         (folder / name).mkdir()
     for shard in range(SHARDS):
@@ -109,16 +124,24 @@ def peers(url):
     return {"WebDataset": with_webdataset, "litdata": with_litdata, "datasets": with_datasets}
 
 
-def measure(name, start, epochs):
+def requests_so_far(url):
+    with urllib.request.urlopen(f"{url}/?count") as response:
+        return int(response.read())
+
+
+def measure(name, start, epochs, url):
     with tempfile.TemporaryDirectory() as cache:
-        began, rates = time.perf_counter(), []
+        rates, requests = [], [requests_so_far(url)]
+        began = time.perf_counter()
         with redirect_stdout(io.StringIO()):
             loader = start(cache)
             for _ in range(epochs):
                 count = sum(len(batch["image"] if isinstance(batch, dict) else batch[0]) for batch in loader)
                 rates.append(count / (time.perf_counter() - began))
                 began = time.perf_counter()
-        print(f"{name:<28}" + "".join(f"{rate:>9,.0f}" for rate in rates), flush=True)
+                requests.append(requests_so_far(url))
+        counts = f"{requests[1] - requests[0]:>12,}{requests[-1] - requests[1]:>8,}"
+        print(f"{name:<28}{counts}" + "".join(f"{rate:>9,.0f}" for rate in rates), flush=True)
         getattr(loader, "close", lambda: None)()
 
 
@@ -136,11 +159,11 @@ def run(folder, chosen):
             warm = ours(folder / "files", use_worker_cache=False, num_workers=0)(None)
             next(iter(warm))  # Kernels are compiled before the clock starts.
             warm.close()
-            print(f"{'images/s in epoch':<28}" + "".join(f"{epoch + 1:>9}" for epoch in range(EPOCHS)), flush=True)
+            print(f"{'':<23}Requests: epoch 1   later  Images/s in each epoch", flush=True)
             for name, start in contenders.items():
                 if not chosen or any(word in name for word in chosen):
-                    epochs = EPOCHS if name.startswith(("ours", "local")) else 2
-                    process = multiprocessing.get_context("fork").Process(target=measure, args=(name, start, epochs))
+                    arguments = name, start, 4 if name.startswith("ours") else 2, url
+                    process = multiprocessing.get_context("fork").Process(target=measure, args=arguments)
                     process.start(), process.join()
         finally:
             server.kill()
@@ -155,5 +178,13 @@ if __name__ == "__main__":
         HF_ENDPOINT="http://127.0.0.1:9", HF_UPDATE_DOWNLOAD_COUNTS="0", LITDATA_DISABLE_VERSION_CHECK="1"
     )
     logging.disable(logging.INFO)
-    place = Path(sys.argv[1]).absolute()
-    run(place, sys.argv[2:]) if place.exists() else prepare(place)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("only", nargs="*", help="measure the rows whose names have one of these words")
+    parser.add_argument("--photographs", type=Path, help="a folder of JPEGs to write, in place of generated ones")
+    parser.add_argument("--count", type=int, default=6000, help="how many samples to write")
+    given = parser.parse_args()
+    if (place := given.folder.absolute()).exists():
+        run(place, given.only)
+    else:
+        prepare(place, given.photographs, given.count)

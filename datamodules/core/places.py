@@ -56,6 +56,9 @@ class Places(CommonFields):
         for place in ("/", *self._urls()):
             grant(place, access)
 
+    def url_tops(self) -> list[str]:
+        """This module's URLs, each up to the folder where a pattern in it starts."""
+        return [re.sub(r"/[^/]*[{*?[].*", "", url) for url in self._urls()]
+
     def refresh_places(self) -> None:
-        """Have the storage forget what it knows of this module's URLs, up to the folder where a pattern starts."""
-        storage.refresh(re.sub(r"/[^/]*[{*?[].*", "", url) for url in self._urls())
+        storage.refresh(self.url_tops())

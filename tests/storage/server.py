@@ -32,6 +32,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
         path, query = server.folder / unquote(url.path).lstrip("/"), parse_qs(url.query)
+        if url.query == "count":
+            return self.answer(200, str(server.requests).encode())
         with server.lock:
             server.requests += 1
             server.active += 1

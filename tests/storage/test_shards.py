@@ -118,12 +118,13 @@ def test_masks_in_shards(tmp_path, backend, kind):
 
 
 def test_use_tfrecords_chooses_between_two_copies(tmp_path):
+    """The names are those that sota_imagenet writes, and so are the labels, which count from 0."""
     write(tmp_path, class_files(2))
     with pytest.raises(ConfigError, match="no TFRecords"):
         images(tmp_path, use_tfrecords=True).setup()
     for split, pictures in PICTURES.items():
-        write_records(tmp_path / f"{split}_records/{split}-00000-of-00001", pictures, LABELS)
-        write(tmp_path / f"{split}_indexes", {f"{split}-00000-of-00001.idx": b"0 12\n"})
+        write_records(tmp_path / f"{split}_records/{split}-0-1.tfrecord", pictures, LABELS)
+        write(tmp_path / f"{split}_indexes", {f"{split}-0-1.idx": b"0 12\n"})
     assert len(images(tmp_path).source("train")) == 4
     assert images(tmp_path, use_tfrecords=True).source("val").labels.tolist() == LABELS
 
@@ -238,3 +239,9 @@ def test_sorted_shards_are_shuffled_globally_and_one_shard_keeps_every_worker_bu
     monkeypatch.setattr(storage, "read", noted)
     next(iter(loader.train_dataloader()))
     assert len(readers) == 3
+
+
+def test_compressed_parquet_is_read_though_the_cache_has_no_room(tmp_path, caplog):
+    folder = write_shards(tmp_path / "d", "snappy")
+    assert same(batches(images(folder, cache_size=2000)), batches(images(folder, cache_dir=tmp_path / "roomy")))
+    assert caplog.text.count("no room to unpack") == 1

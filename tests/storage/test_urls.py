@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -15,6 +16,7 @@ import torch
 import datamodules
 from datamodules.cli import main
 from datamodules.core.storage import StorageError, storage
+from datamodules.core.storage.held import Held, Wanted
 from datamodules.errors import ConfigError, MissingDataError
 from tests.storage.helpers import batches, class_files, encoded, files_of, images, write
 from tests.support import first_batches, same
@@ -185,8 +187,6 @@ def test_what_a_crash_leaves_in_the_cache_does_no_harm_9(tmp_path, server, expec
 
 
 def test_memory_does_not_grow_with_epochs_11(tmp_path, server):
-    from datamodules.core.storage.held import Wanted
-
     write(tmp_path / "a.tar", FILES)
     loader, counts = images(f"{server.url}/a.tar", use_worker_cache=False).train_dataloader(), []
     for epochs in (5, 10):
@@ -232,3 +232,27 @@ def test_secrets_reach_no_checkpoint_config_or_error(tmp_path, server, capsys, c
         *(c for n, c in files_of(tmp_path / "runs").items() if "ckpt" not in n),
     ]
     assert "hunter2" not in str(shown) and "hunter2" not in "".join(map(str, shown))
+
+
+def test_a_copy_that_cannot_fit_is_refused_before_it_is_fetched(tmp_path, server, monkeypatch):
+    monkeypatch.setattr("datamodules.core.storage.scratch._WORTH_SAYING", 1000)
+    url = f"{server.url}/{write(tmp_path / 'd', {'a.h5': bytes(50_000)}).name}/a.h5"
+    images(url, cache_size=40_000).grant_access()
+    with pytest.raises(StorageError, match=r"must be copied.*no room.*Raise cache_size"):
+        storage.local_path(url)
+    assert server.sent < 10
+    images(url, cache_size=60_000).grant_access()
+    monkeypatch.setattr("lightning.pytorch.utilities.rank_zero_info", (said := []).append)
+    assert Path(storage.local_path(url)).read_bytes() == bytes(50_000) and url in said[0]
+
+
+def test_a_file_that_is_wanted_twice_is_read_once_and_held_for_both(tmp_path):
+    path = str(write(tmp_path, {"a": b"content"}) / "a")
+    held = Held(storage)
+    files = held.want([(path, 0), (path, 0)])
+    while not files[0].begun:
+        time.sleep(0.001)
+    assert held.take(path, for_good=True) == b"content"
+    held.release(files[:1])
+    assert [held.take(path, for_good=True) for _ in range(2)] == [b"content", None]
+    held.close()

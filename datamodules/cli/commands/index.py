@@ -15,11 +15,12 @@ from datamodules.core.storage.urls import as_path
 from datamodules.errors import ConfigError
 
 
-def _with_others(folder: str, entries: dict[str, saved.Saved]) -> dict[str, saved.Saved]:
+def _with_others(folder: str, own: saved.Index) -> saved.Index:
     """The folder's index may cover containers that this dataset does not use."""
     with suppress(OSError, ValueError, StorageError):
-        return saved.from_bytes(storage.read(f"{folder}/{saved.INDEX_NAME}")) | entries
-    return entries
+        old = saved.from_bytes(storage.read(f"{folder}/{saved.INDEX_NAME}"))
+        return own._replace(containers=old.containers | own.containers)
+    return own
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -34,15 +35,15 @@ def _write(path: Path, content: bytes) -> None:
 
 def index(arguments: Arguments) -> None:
     config = Config(arguments.naming_data(), {"output": None})
-    module = inspected(config, allow_demo=False)
-    storage.refresh((), rescan=True)
-    count = sum(len(splits.manifest) for splits in module.all_splits())
-    if not (indexes := storage.indexes()):
-        say(f"Found {count:,} records, and no tar, zip or shard to index. Folders are listed at each start.")
+    with storage.without_indexes():
+        module = inspected(config, allow_demo=False)
+        count = sum(len(splits.manifest) for splits in module.all_splits())
+    if not (indexes := storage.indexes(module.url_tops())):
+        say(f"Found {count:,} records, and nothing to index: no tar, zip or shard, and no large folder behind a URL.")
         return
     top = common_folder([as_path(f"{folder}/{saved.INDEX_NAME}") for folder in indexes])
-    for folder, entries in indexes.items():
-        content, place = saved.to_bytes(_with_others(folder, entries)), f"{folder}/{saved.INDEX_NAME}"
+    for folder, own in indexes.items():
+        content, place = saved.to_bytes(_with_others(folder, own)), f"{folder}/{saved.INDEX_NAME}"
         if config["output"] is None and not is_url(folder):
             path = Path(place)
         else:  # Nothing is ever written to a bucket.
@@ -50,8 +51,5 @@ def index(arguments: Arguments) -> None:
                 as_path(place).parts[len(top.parts) :]
             )
         _write(path, content)
-        say(
-            f"Wrote {path} ({size(len(content))}), for {len(entries):,} files."
-            + f" Copy it to {place}." * (str(path) != place)
-        )
+        say(f"Wrote {path} ({size(len(content))})." + f" Copy it to {place}." * (str(path) != place))
     say(f"The dataset has {count:,} records.")

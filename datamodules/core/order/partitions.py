@@ -1,14 +1,49 @@
 """An order in which each rank meets the same share of the samples in every epoch, so that its node caches only that."""
 
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
+from datamodules.core.order.blend import Blend, Ingredient
 from datamodules.core.order.rng import key
-from datamodules.core.order.samplers import Indices, InOrder, Shuffled, Windowed
+from datamodules.core.order.samplers import Indices, InOrder, Sampler, Shuffled, Windowed
+from datamodules.core.order.weighted import Repeated, Weighted
+from datamodules.errors import ConfigError
 
 _RUN = 64
 """Neighbours stay together, as they lie together in a shard. Runs are short, so that a part has every class."""
+
+
+def _sizes(length: int, parts: int) -> Indices:
+    return length // parts + (np.arange(parts) < length % parts)
+
+
+def _samples(part: Indices, place: Indices, length: int, parts: int) -> Indices:
+    """The samples at places in parts. Parts take runs in turn, then a shorter one, and the first few a last sample."""
+    least = length // parts
+    run = max(min(_RUN, least), 1)
+    in_runs = least // run * run
+    return np.select(
+        [place < in_runs, place < least],
+        [
+            (place // run * parts + part) * run + place % run,
+            in_runs * parts + part * (least - in_runs) + place - in_runs,
+        ],
+        least * parts + part,
+    )
+
+
+def _in_whole_steps(positions: Indices, global_batch: int, parts: int) -> tuple[Indices, Indices]:
+    """Each position's part, and its place in that part's own epoch."""
+    each, (step, slot) = global_batch // parts, np.divmod(positions, global_batch)
+    return slot // each, step * each + slot % each
+
+
+def _resized(sampler: Any, length: int) -> Sampler:
+    if isinstance(sampler, Repeated):
+        return replace(sampler, sampler=_resized(sampler.sampler, length))
+    return cast(Sampler, replace(sampler, length=length))
 
 
 @dataclass(frozen=True)
@@ -17,36 +52,87 @@ class Partitioned:
 
     parts: int
     global_batch: int
-    sampler: InOrder | Shuffled | Windowed
+    sampler: InOrder | Shuffled | Windowed | Repeated
 
     @property
     def length(self) -> int:
         return self.sampler.length
 
     def __call__(self, seed: int, epoch: int, positions: Indices) -> Indices:
-        least, larger = divmod(self.length, self.parts)
-        sizes = least + (np.arange(self.parts) < larger)
+        sizes = _sizes(self.length, self.parts)
         part, place = self._places(positions, sizes)
         for own in np.unique(part).tolist():
-            sampler, rows = replace(self.sampler, length=sizes.item(own)), part == own
+            sampler, rows = _resized(self.sampler, sizes.item(own)), part == own
             place[rows] = sampler(key(seed, "part", own), epoch, place[rows])
-        # Parts take runs in turn. Then each takes a shorter one, and the first few one last sample.
-        run = max(min(_RUN, least), 1)
-        in_runs = least // run * run
-        return np.select(
-            [place < in_runs, place < least],
-            [(place // run * self.parts + part) * run + place % run,
-             in_runs * self.parts + part * (least - in_runs) + place - in_runs],
-            least * self.parts + part,
-        )  # fmt: skip
+        return _samples(part, place, self.length, self.parts)
 
     def _places(self, positions: Indices, sizes: Indices) -> tuple[Indices, Indices]:
-        """Each position's part, and its place in that part's own epoch."""
         steps, each = self.length // self.global_batch, self.global_batch // self.parts
-        step, slot = np.divmod(positions, self.global_batch)
-        part, place = slot // each, step * each + slot % each
-        if (last := step >= steps).any():  # The short last step has what is left of each part.
+        part, place = _in_whole_steps(positions, self.global_batch, self.parts)
+        slot = positions - steps * self.global_batch
+        if (last := slot >= 0).any():  # The short last step has what is left of each part.
             ends = np.cumsum(sizes - steps * each)
             part[last] = np.searchsorted(ends, slot[last], side="right")
             place[last] = sizes[part[last]] - (ends[part[last]] - slot[last])
         return part, place
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One part's samples of a mixture's source, by their places in that part."""
+
+    source: Ingredient
+    parts: int
+    part: int
+
+    def __getitem__(self, places: Indices) -> Indices:
+        own = self.source
+        picked = _samples(np.full_like(places, self.part), places, own.sampler.length, self.parts)
+        return own.start + picked if own.members is None else own.members[picked]
+
+
+@dataclass(frozen=True, repr=False)
+class PartitionedBlend(Blend):
+    """Each part mixes its own share of every source, by the same weights. All steps are whole."""
+
+    parts: int
+    global_batch: int
+
+    def __repr__(self) -> str:
+        return f"Partitioned({self.parts}, {self.global_batch}, {super().__repr__()})"
+
+    def __call__(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        part, place = _in_whole_steps(positions, self.global_batch, self.parts)
+        for own in np.unique(part).tolist():
+            place[part == own] = self._of_part(own, epoch)(key(seed, "part", own), epoch, place[part == own])
+        return place
+
+    def _of_part(self, part: int, epoch: int) -> Blend:
+        # Each part starts further along the pattern of sources, so that a global batch has them in proportion.
+        whole, lead = self.schedule, part * self.global_batch // self.parts
+        passed = whole._replace(taken={}).taken_before(lead)
+        taken = {name: whole.taken.get(name, 0) // self.parts - count for name, count in passed.items()}
+        start = whole.in_stream(epoch) // self.parts + lead
+        schedule = whole._replace(taken=taken, epoch=epoch, start=start, following=None)
+        return Blend(tuple(self._share(source, part) for source in self.ingredients), schedule)
+
+    def _share(self, source: Ingredient, part: int) -> Ingredient:
+        if not (sizes := _sizes(source.sampler.length, self.parts)).all():
+            return source  # It has too few samples to divide.
+        members = cast(Indices, _Share(source, self.parts, part))
+        return replace(source, sampler=_resized(source.sampler, sizes.item(part)), members=members)
+
+
+def partitioned(sampler: Sampler, parts: int, global_batch: int, *, drop_last: bool) -> Sampler:
+    """`sampler`'s kind of order, in `parts` fixed parts."""
+    if isinstance(sampler, Blend):
+        if not drop_last:
+            raise ConfigError("With partitions, a mixture takes only whole steps. Set drop_last=true.")
+        return PartitionedBlend(sampler.ingredients, sampler.schedule, parts, global_batch)
+    if isinstance(sampler, Repeated) and isinstance(drawn := sampler.sampler, Weighted):
+        sampler = Weighted(drawn.weights, replace(sampler, sampler=drawn.sampler))
+    if isinstance(sampler, Weighted):  # A part owns stretches of the line of weights, and so the samples on them.
+        return replace(sampler, sampler=partitioned(sampler.sampler, parts, global_batch, drop_last=drop_last))
+    if not isinstance(sampler, InOrder | Shuffled | Windowed | Repeated):
+        raise ConfigError(f"partitions cannot divide this module's own sampler, {type(sampler).__name__}. Unset it.")
+    return Partitioned(parts, global_batch, sampler)

@@ -44,33 +44,43 @@ def _locked(descriptor: int, first: int, count: int) -> Iterator[None]:
 
 
 class Blocks:
-    """One version of one object. `expected` is how much the whole dataset will add to the cache."""
+    """One version of one object. `expected` is how much the whole dataset will add to the cache.
 
-    def __init__(self, scratch: Scratch, path: str, size: int, fetch: Fetch, expected: int) -> None:
+    What is missing is fetched out to multiples of `stretch` bytes.
+    """
+
+    def __init__(self, scratch: Scratch, path: str, size: int, fetch: Fetch, expected: int, stretch: int) -> None:
         self._scratch, self._path, self._size, self._fetch, self._expected = scratch, path, size, fetch, expected
+        self._stretch = max(stretch // BLOCK, 1)
         self._content_at = 8 * -(-size // BLOCK)
         if size > 64 * BLOCK:  # Aligned, so that a block takes one block of the disk.
             self._content_at += -self._content_at % BLOCK
-        self.kept = False
-        """Whether the last range is in the cache now."""
+        self._stored = bytearray(-(-size // (self._stretch * BLOCK)))
+        """1 for each stretch that this process has seen whole in the cache."""
 
-    def read(self, start: int, stop: int, stretch: int, keep: bool) -> bytes:
-        """A range. With `keep`, what is missing is fetched out to multiples of `stretch` blocks, and stored."""
+    def _stretches(self, start: int, stop: int) -> tuple[int, int]:
+        each = self._stretch * BLOCK
+        return start // each, min(-(-stop // each), len(self._stored))
+
+    def has(self, start: int, stop: int) -> bool:
+        """Whether a range is known to need no request. It asks the system nothing."""
+        return self._stored.find(0, *self._stretches(start, stop)) < 0
+
+    def read(self, start: int, stop: int, keep: bool) -> bytes | None:
+        """A range from the cache. With `keep`, it is put there first. None if it is not there, and cannot be."""
         keep = keep and not self._scratch.is_full
         if (descriptor := self._open(keep)) is None:
-            return self._fetch(start, stop)
+            return None
         try:
-            first, last = start // BLOCK, -(-stop // BLOCK)
-            content, missing = self._held(descriptor, first, last)
-            self.kept = not missing.any()
-            if not self.kept and keep:
-                wide = first - first % stretch, min(last + -last % stretch, -(-self._size // BLOCK))
-                with _locked(descriptor, wide[0], wide[1] - wide[0]):
-                    if (filled := self._filled(descriptor, *wide)) is not None:
-                        content, first = filled, wide[0]
-            if not self.kept:
-                return self._fetch(start, stop)
-            return bytes(memoryview(content)[start - first * BLOCK : stop - first * BLOCK])
+            first = start // BLOCK
+            content, missing = self._held(descriptor, first, -(-stop // BLOCK))
+            if missing.any():
+                low, high = self._stretches(start, stop)
+                first, last = low * self._stretch, min(high * self._stretch, -(-self._size // BLOCK))
+                if not keep or (filled := self._filled(descriptor, first, last)) is None:
+                    return None
+                content, self._stored[low:high] = filled, b"\1" * (high - low)
+            return content[start - first * BLOCK : stop - first * BLOCK]
         finally:
             os.close(descriptor)
 
@@ -95,9 +105,13 @@ class Blocks:
 
     def _filled(self, descriptor: int, first: int, last: int) -> bytes | None:
         """Some blocks, after fetching and storing the missing ones. None if there is no room for those."""
-        content, missing = self._held(descriptor, first, last)
-        if (room := int(missing.sum()) * (BLOCK + 8)) and not self._scratch.take(room, self._expected):
-            return None
+        with _locked(descriptor, first, last - first):
+            content, missing = self._held(descriptor, first, last)
+            if (room := int(missing.sum()) * (BLOCK + 8)) and not self._scratch.take(room, self._expected):
+                return None
+            return self._completed(descriptor, first, content, missing)
+
+    def _completed(self, descriptor: int, first: int, content: bytes, missing: NDArray[np.bool_]) -> bytes:
         pieces, done = [], 0
         for low, high in np.flatnonzero(np.diff(missing, prepend=False, append=False)).reshape(-1, 2).tolist():
             start, stop = (first + low) * BLOCK, (first + high) * BLOCK
@@ -111,5 +125,4 @@ class Blocks:
                 os.pwrite(descriptor, _checksums(fetched).tobytes(), 8 * (first + low))
             pieces += [content[done * BLOCK : low * BLOCK], fetched]
             done = high
-        self.kept = True
         return b"".join(filter(None, [*pieces, content[done * BLOCK :]]))

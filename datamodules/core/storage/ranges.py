@@ -9,6 +9,13 @@ Read = Callable[[int, int], bytes]
 """From a start and a length to the bytes there."""
 
 
+def read_range(copy: str, start: int, length: int) -> bytes:
+    """From a file in the cache."""
+    with open(copy, "rb") as file:
+        file.seek(start)
+        return file.read(length)
+
+
 class RangeFile(io.RawIOBase):
     """`local_path` makes a copy on this machine, for a caller that asks for a descriptor."""
 

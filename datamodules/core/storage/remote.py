@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,16 +12,19 @@ from typing import TypeVar
 
 import xxhash
 
-from datamodules.core.storage.access import access_to, scratch_for
-from datamodules.core.storage.base import Folder, Stat, changed
-from datamodules.core.storage.blocks import BLOCK, Blocks
+from datamodules.core.storage.access import Access, access_to, scratch_for
+from datamodules.core.storage.base import Folder, Stat, StorageError, changed
+from datamodules.core.storage.blocks import Blocks
 from datamodules.core.storage.clients.base import CONNECTIONS, Client, Entries, Entry, NoRangesError, TransientError
 from datamodules.core.storage.connection import Connection
+from datamodules.core.storage.ranges import read_range
 from datamodules.core.storage.urls import split_url
 
 T = TypeVar("T")
 R = TypeVar("R")
-_WHOLE_BYTES, _STRETCH_BYTES, _REQUEST_BYTES, _COPY_BYTES = 4 << 20, 512 << 10, 4 << 20, 32 << 20
+_WHOLE_BYTES, _REQUEST_BYTES, _COPY_BYTES = 4 << 20, 4 << 20, 32 << 20
+AROUND_MEMBERS, AROUND_RANGES = 1 << 20, 64 << 10
+"""While the cache has room, a read is widened to so many bytes, since the epoch will need its neighbours too."""
 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T], threads: int = CONNECTIONS) -> list[R]:
@@ -31,8 +35,16 @@ def concurrently(function: Callable[[T], R], items: Sequence[T], threads: int = 
         return list(pool.map(function, items))
 
 
-def _number(*parts: object) -> int:
-    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+def _identity(url: str) -> int:
+    return xxhash.xxh3_64_intdigest(url.encode(errors="surrogatepass")) >> 1
+
+
+def _plain(url: str) -> str:
+    return "/".join(split_url(url)).rstrip("/")
+
+
+def _bytes_in(entries: Entries) -> int:
+    return sum([entry.size for entry in entries.values() if entry is not None])
 
 
 def _missing(url: str) -> FileNotFoundError:
@@ -48,19 +60,52 @@ LAST_READ = _LastRead()
 
 
 class Remote:
-    """What it learns of objects and folders stands until `forget`."""
+    """What it learns of objects and folders stands until `forget`.
 
-    def __init__(self) -> None:
-        self._objects: dict[str, Entry] = {}
+    `before_listing` is called once for each URL that was given to `forget`, and may call `use_saved`.
+    """
+
+    def __init__(self, before_listing: Callable[[str], None]) -> None:
+        self._before_listing, self._tops = before_listing, set[str]()
         self._folders: dict[str, Entries] = {}
-        self._listed_bytes: dict[str, int] = {}
+        self._objects: dict[str, Entry] = {}
+        """Those that were asked for one by one, and are in no listed folder."""
+        self._known_bytes = Counter[str]()
+        """Of all those objects, by origin."""
+        self._refused: dict[str, str] = {}
+        self._blocks: dict[str, tuple[tuple[Access, int | None], Blocks]] = {}
+        """Of the objects that are read in parts."""
         self._connections: dict[tuple[int, str], Connection] = {}
 
     def forget(self, starts: tuple[str, ...]) -> None:
         """Look again at the URLs that begin so."""
-        for url in [url for url in self._objects.copy() if url.startswith(starts)] if starts else ():
-            self._listed_bytes[split_url(url)[0]] -= self._objects.pop(url).size
-        self._folders = {url: found for url, found in self._folders.copy().items() if not url.startswith(starts)}
+        if not starts:
+            return
+        for parent in {start.rpartition("/")[0] for start in starts}:
+            entries = self._folders.pop(parent, {})  # It is listed again, but its other objects keep their versions.
+            self._objects.update({f"{parent}/{name}": entry for name, entry in entries.items() if entry is not None})
+        for url in [url for url in self._objects.copy() if url.startswith(starts)]:
+            self._known_bytes[split_url(url)[0]] -= self._objects.pop(url).size
+        for url in [url for url in self._folders.copy() if url.startswith(starts)]:
+            self._known_bytes[split_url(url)[0]] -= _bytes_in(self._folders.pop(url))
+        self._refused = {top: why for top, why in self._refused.items() if not top.startswith(starts)}
+        self._blocks = {}
+        self._tops.update(map(_plain, starts))
+
+    def listed_below(self, top: str) -> dict[str, Entries]:
+        return {url: entries for url, entries in sorted(self._folders.items()) if f"{url}/".startswith(f"{top}/")}
+
+    def use_saved(self, folders: dict[str, Entries]) -> None:
+        """Take these folders as listed."""
+        for url, entries in folders.items():
+            self._note_folder(url, entries)
+
+    def uses_saved(self, top: str, folders: dict[str, Entries]) -> bool:
+        return self._folders.get(top) is folders.get(top) and top not in self._refused
+
+    def refuse(self, top: str, message: str) -> None:
+        """From now on, any use of what lies below `top` is an error."""
+        self._refused = self._refused | {top: message}
 
     def _call(self, url: str, request: Callable[[Client], T]) -> T:
         slot, options = (os.getpid(), split_url(url)[0]), access_to(url).options
@@ -70,40 +115,52 @@ class Remote:
             connection = self._connections[slot] = Connection(slot[1], options)
         return connection.call(url, request)
 
-    def _note(self, origin: str, url: str, entry: Entry) -> Entry:
-        known = self._objects.get(url)
-        self._listed_bytes[origin] = self._listed_bytes.get(origin, 0) + entry.size - (known.size if known else 0)
-        self._objects[url] = entry
-        return entry
+    def _note_folder(self, url: str, entries: Entries) -> None:
+        known = _bytes_in(self._folders.get(url, {}))
+        if self._objects:
+            known += sum(entry.size for name in entries if (entry := self._objects.pop(f"{url}/{name}", None)))
+        self._known_bytes[split_url(url)[0]] += _bytes_in(entries) - known
+        self._folders[url] = entries
+
+    def _known(self, url: str) -> Entry | None:
+        parent, _, name = url.rpartition("/")
+        if (entries := self._folders.get(parent)) is not None and name in entries:
+            if (entry := entries[name]) is None:
+                raise _missing(url)
+            return entry
+        return self._objects.get(url)
 
     def _entry(self, url: str) -> Entry:
         """An object's pinned version. A folder is not found."""
-        if (entry := self._objects.get(url)) is not None:
+        for top, message in self._refused.items():
+            if url.startswith(f"{top}/"):
+                raise StorageError(message)
+        if (entry := self._known(url) or self._known(url := _plain(url))) is not None:
             return entry
-        origin, key = split_url(url)
-        url = f"{origin}/{key}".rstrip("/")
-        if url in self._objects:
-            return self._objects[url]
         if url not in self._folders:
+            origin, key = split_url(url)
             with suppress(FileNotFoundError):
-                return self._note(origin, url, self._call(url, lambda client: client.head(key)))
+                entry = self._call(url, lambda client: client.head(key))
+                self._known_bytes[origin] += entry.size * (url not in self._objects)
+                return self._objects.setdefault(url, entry)
         raise _missing(url)
 
+    def list_now(self, url: str) -> Entries:
+        """What the store says of a folder, whatever is known of it."""
+        with suppress(FileNotFoundError):
+            return self._call(url, lambda client: client.list(split_url(url)[1]))
+        return {}
+
     def _entries(self, url: str) -> Entries:
-        origin, key = split_url(url)
-        url = f"{origin}/{key}".rstrip("/")
+        if url in self._tops:
+            self._tops.discard(url)
+            self._before_listing(url)
         if url not in self._folders:
-            entries = Entries()
-            with suppress(FileNotFoundError):
-                entries = self._call(url, lambda client: client.list(key))
-            if not entries:
+            if not (entries := self.list_now(url)):
                 raise _missing(url)
             unsized = [name for name, entry in entries.items() if entry is not None and entry.size < 0]
             entries.update(zip(unsized, concurrently(partial(self._linked, url), unsized), strict=True))
-            for name, entry in entries.items():
-                if entry is not None:
-                    self._note(origin, f"{url}/{name}", entry)
-            self._folders[url] = entries
+            self._note_folder(url, entries)
         return self._folders[url]
 
     def _linked(self, folder: str, name: str) -> Entry | None:
@@ -117,40 +174,47 @@ class Remote:
         return False
 
     def list(self, url: str) -> Folder:
-        entries, url = self._entries(url), "/".join(split_url(url)).rstrip("/")
-        files = {name: _number(f"{url}/{name}") for name, entry in entries.items() if entry is not None}
-        return Folder(_number(url), files, [name for name in entries if name not in files], set(), {})
+        entries = self._entries(url := _plain(url))
+        files = {name: _identity(f"{url}/{name}") for name, entry in entries.items() if entry is not None}
+        return Folder(_identity(url), files, [name for name in entries if name not in files], set(), {})
 
     def stat(self, url: str) -> Stat:
-        url = "/".join(split_url(url)).rstrip("/")
         try:
-            size, modified, tag = self._entry(url)
+            entry = self._entry(url := _plain(url))
         except FileNotFoundError:
             self._entries(url)
-            return Stat(0, 0, 0, _number(url), True)
-        return Stat(size, modified, _number(url, size, tag.strip('"') or modified), _number(url), False)
+            return Stat(0, 0, 0, _identity(url), True)
+        return Stat(entry.size, entry.modified, _identity(repr((url, *entry.version))), _identity(url), False)
 
-    def read(self, url: str, start: int, length: int | None, *, packed: bool = False, keep: bool = True) -> bytes:
-        """`packed`: whether the object holds many records, of which this node may need only some."""
+    def read(self, url: str, start: int, length: int | None, *, around: int | None = None, keep: bool = True) -> bytes:
+        """`around` is for an object of many records, of which this node may need only some."""
         entry, access = self._entry(url), access_to(url)
         stop = entry.size if length is None else min(start + length, entry.size)
         if stop <= start:
             return b""
-        fetch = partial(self._fetch, url, entry)
-        if not access.keeps_bytes:
+        content = self._cached(url, entry, access, around).read(start, stop, keep) if access.keeps_bytes else None
+        if content is None:
             LAST_READ.kept = False
-            return fetch(start, stop)
-        # A request costs the same CPU time whatever its size, and the epoch will need the neighbouring bytes too.
-        if not packed and entry.size <= _WHOLE_BYTES:
+            return self._fetch(url, entry, start, stop)
+        return content
+
+    def _cached(self, url: str, entry: Entry, access: Access, around: int | None) -> Blocks:
+        if (known := self._blocks.get(url)) is not None and known[0] == (access, around or known[0][1]):
+            return known[1]
+        if is_whole := around is None and entry.size <= _WHOLE_BYTES:
             stretch = _WHOLE_BYTES
         else:
-            stretch = min(entry.size // 64, _STRETCH_BYTES) if access.partitions == 1 else 0
-        scratch = scratch_for(url)
-        expected = self._listed_bytes[split_url(url)[0]] // access.partitions
-        blocks = Blocks(scratch, scratch.place("blocks", self.stat(url).version), entry.size, fetch, expected)
-        content = blocks.read(start, stop, max(stretch // BLOCK, 1), keep)
-        LAST_READ.kept &= blocks.kept
-        return content
+            stretch = min(entry.size // 32, around or AROUND_RANGES) if access.partitions == 1 else 0
+        scratch, fetch = scratch_for(url), partial(self._fetch, url, entry)
+        expected = self._known_bytes[split_url(url)[0]] // access.partitions
+        blocks = Blocks(scratch, scratch.place("blocks", self.stat(url).version), entry.size, fetch, expected, stretch)
+        if not is_whole:
+            self._blocks[url] = (access, around), blocks
+        return blocks
+
+    def is_cached(self, url: str, start: int, length: int) -> bool:
+        """Whether this process has already fetched a range, as the neighbour of another."""
+        return (known := self._blocks.get(url)) is not None and known[1].has(start, start + length)
 
     def _fetch(self, url: str, entry: Entry, start: int, stop: int) -> bytes:
         key = split_url(url)[1]
@@ -172,9 +236,7 @@ class Remote:
                 raise changed(url) from None
             except NoRangesError:
                 copy = self._download(url, entry)
-        with open(copy, "rb") as file:
-            file.seek(start)
-            return file.read(stop - start)
+        return read_range(copy, start, stop - start)
 
     def _copy_place(self, url: str) -> str:
         return f"{scratch_for(url).place('copy', self.stat(url).version)}/{url.rpartition('/')[2]}"
@@ -184,7 +246,7 @@ class Remote:
 
         def request(client: Client) -> str:
             content = partial(client.stream, split_url(url)[1], entry)
-            return scratch_for(url).copy(self._copy_place(url), url, content)
+            return scratch_for(url).copy(self._copy_place(url), url, entry.size, content)
 
         return self._call(url, request)
 
@@ -198,4 +260,4 @@ class Remote:
 
         if not os.path.exists(self._copy_place(url)):
             self.read(url, 0, 1, keep=False)  # A server without ranges makes the copy here, and not inside the lock.
-        return scratch_for(url).copy(self._copy_place(url), url, content)
+        return scratch_for(url).copy(self._copy_place(url), url, entry.size, content)

@@ -5,35 +5,42 @@ import glob
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from datamodules.core.storage import listings
 from datamodules.core.storage.access import scratch_for
 from datamodules.core.storage.base import Folder, Location, Stat, Storage
 from datamodules.core.storage.containers.container import Container
 from datamodules.core.storage.containers.kinds import ON_THE_WAY, is_archive, kind_of
 from datamodules.core.storage.containers.members import Span
 from datamodules.core.storage.containers.opener import Opener, local_span
-from datamodules.core.storage.containers.saved import Saved, probe
+from datamodules.core.storage.containers.saved import Index, Saved, probe
 from datamodules.core.storage.held import Held
 from datamodules.core.storage.local import LocalStorage
-from datamodules.core.storage.ranges import RangeFile
-from datamodules.core.storage.remote import Remote, concurrently
+from datamodules.core.storage.ranges import RangeFile, Read
+from datamodules.core.storage.remote import AROUND_MEMBERS, AROUND_RANGES, Remote, concurrently
 from datamodules.core.storage.urls import Url, is_url, split_url
 from datamodules.errors import DataError, DataModulesError
 
 _SCANS_AT_ONCE = 16
 
 
+def _sliced(content: Callable[[], bytes], start: int, length: int) -> bytes:
+    return content()[start : start + length]
+
+
 class Router(Storage):
     """`data.zip/train/7.jpg` names a member. `stat` calls a zip or a tar a folder, but `read` gives its bytes."""
 
     def __init__(self) -> None:
-        self._local, self._remote, self._opener = LocalStorage(), Remote(), Opener(self)
+        self._local, self._remote, self._opener = LocalStorage(), Remote(self._start_from_index), Opener(self)
         self._containers: dict[str, Container] = {}
         self._after_fork()
         os.register_at_fork(after_in_child=self._after_fork)
@@ -72,7 +79,8 @@ class Router(Storage):
             outer, name = inside
             return local_span(outer.local_copy(name), path) if outer.is_compressed(name) else outer.part(name)
         if is_url(path):
-            return Span(path, self._remote.stat(path).size, partial(self._remote.read, path, packed=True), True)
+            read = partial(self._remote.read, path, around=AROUND_MEMBERS)
+            return Span(path, self._remote.stat(path).size, read, True, partial(self._remote.is_cached, path))
         return local_span(path, path)
 
     def outermost(self, path: str) -> str:
@@ -109,9 +117,27 @@ class Router(Storage):
             concurrently(attempt, paths, _SCANS_AT_ONCE)
         return errors
 
-    def indexes(self) -> dict[str, dict[str, Saved]]:
-        """For each folder, the index of the containers in it that were opened since the last `refresh`."""
-        found: dict[str, dict[str, Saved]] = {}
+    # Saved indexes.
+
+    @contextmanager
+    def without_indexes(self) -> Iterator[None]:
+        """Scan and list everything, whatever was saved."""
+        self._opener.ignores_saved = True
+        try:
+            yield
+        finally:
+            self._opener.ignores_saved = False
+
+    def _start_from_index(self, top: str) -> None:
+        if not self._opener.ignores_saved:
+            listings.start_from_index(self._remote, top)
+
+    def indexes(self, tops: Iterable[str]) -> dict[str, Index]:
+        """By folder: the containers opened since the last `refresh`, and what was listed below large `tops`."""
+        found: dict[str, Index] = {}
+        for top in tops:
+            if top in (folders := self._remote.listed_below(top)) and sum(map(len, folders.values())) > listings.FEW:
+                found[top] = Index({}, listings.to_bytes(top, folders))
         for path, container in sorted(self._containers.copy().items()):
             if (
                 kind_of(outermost := self.outermost(path)) != "compressed"
@@ -121,13 +147,13 @@ class Router(Storage):
                 entry = Saved(
                     container.span.size, container.state.version, probe(container.span, members), members.to_bytes()
                 )
-                found.setdefault(folder, {})[path[len(folder) + 1 :]] = entry
+                found.setdefault(folder, Index({})).containers[path[len(folder) + 1 :]] = entry
         return found
 
-    def refresh(self, urls: Iterable[str], *, rescan: bool = False) -> None:
+    def refresh(self, urls: Iterable[str]) -> None:
         """Take containers, and all that begins with these URLs, as they are now. Until then a change is an error."""
         self._remote.forget(tuple(urls))
-        self._opener.forget(ignore_saved=rescan)
+        self._opener.forget()
         self._containers = {}
 
     # The interface.
@@ -179,7 +205,44 @@ class Router(Storage):
 
     def read_small(self, path: str, most: int) -> bytes | None:
         """A whole file, unless it has over `most` bytes."""
-        return self._read(path, 0, None) if self._stat(path).size <= most else None
+        if not self._is_local(path):
+            return self._read(path, 0, None) if self._stat(path).size <= most else None
+        with self._local.open(path, 0) as file:  # In few system calls, since each passes the GIL to another thread.
+            size = os.fstat(file.fileno()).st_size
+            return content if size <= most and len(content := file.read(size + 1)) == size else None
+
+    def is_cached(self, path: str) -> bool:
+        """Whether a member of a remote container is known to need no request."""
+        inside = self._split(path) if is_url(path) else None
+        return inside is not None and inside[0].is_cached(inside[1])
+
+    def has_ranges(self, path: Location) -> bool:
+        """Whether a file is not in this machine's file system, but a range of it can be read without the rest."""
+        inside = self._split(path := str(path))
+        return not inside[0].is_compressed(inside[1]) if inside else is_url(path)
+
+    def read_ranges(self, ranges: Sequence[tuple[Location, int, int]]) -> Sequence[bytes]:
+        """Each path's bytes from a start and of a length. Those that need a request are fetched side by side."""
+
+        def read(number: int) -> bytes:
+            path, start, length = ranges[number]
+            if is_url(path := str(path)) and not self._split(path):
+                return self._remote.read(path, start, length, around=AROUND_RANGES)
+            return self._read(path, start, length)
+
+        def is_far(path: str, start: int, length: int) -> bool:
+            return is_url(path) and not self.span(path).is_cached(start, length)
+
+        far = [number for number, (path, *part) in enumerate(ranges) if is_far(str(path), *part)]
+        fetched = dict(zip(far, concurrently(read, far), strict=True))
+        return [fetched[number] if number in fetched else read(number) for number in range(len(ranges))]
+
+    def view(self, path: Location, start: int, length: int) -> NDArray[np.uint8]:
+        """A range of which only a part will be looked at. It is mapped, if the file is or must be on this machine."""
+        inside = self._split(path := str(path))
+        if self.has_ranges(path) or (inside and inside[0].is_unpacked_in_memory(inside[1])):
+            return np.frombuffer(self.read(path, start, length), np.uint8)
+        return np.memmap(self.local_path(path), np.uint8, "r", start, length)
 
     def _is_local(self, path: str) -> bool:
         return not is_url(path) and not self._split(path)
@@ -188,7 +251,10 @@ class Router(Storage):
         path = str(path)
         if self._is_local(path):
             return self._local.open(path, buffering)
-        file = RangeFile(partial(self.read, path), self._stat(path).size, partial(self.local_path, path))
+        read: Read = partial(self.read, path)
+        if (inside := self._split(path)) and inside[0].is_unpacked_in_memory(inside[1]):
+            read = partial(_sliced, cache(partial(self._read, path, 0, None)))
+        file = RangeFile(read, self._stat(path).size, partial(self.local_path, path))
         return file.buffered(1 << 20 if buffering == 0 else 1 << 16)
 
     def local_path(self, path: Location) -> str:

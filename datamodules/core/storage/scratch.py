@@ -17,10 +17,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import xxhash
+from tqdm.auto import tqdm
 
 from datamodules.core.storage.base import StorageError
 
-_FULL_SECONDS = 10
+_FULL_SECONDS, _WORTH_SAYING = 10, 100_000_000
+
+
+class NoRoomError(StorageError):
+    """The cache cannot hold a copy."""
 
 
 class Space(Protocol):
@@ -52,7 +57,9 @@ class Scratch:
 
     def __init__(self, cache: Cache | None, name: str) -> None:
         self._space: Space | None = None
-        self._reserved, self._full_until = 0, 0.0
+        self._reserved, self._full_until, self._copied = 0, 0.0, 0
+        self.coming: dict[int, int] = {}
+        """The bytes that will be copied here as they are read, by the version of their file."""
         with suppress(OSError):
             if cache is not None:
                 space = cache.space()
@@ -90,35 +97,29 @@ class Scratch:
     def _reserve(self, space: Space, used: int, expected: int) -> bool:
         self._reserved = sum(room.stat().st_size for room in self.folder.glob("*.room"))
         if (lacking := used - self._reserved) > 0:
-            most = max(lacking, expected - self._reserved, self._reserved // 16)
+            most = max(lacking, expected + sum(self.coming.copy().values()) - self._reserved, self._reserved // 16)
             self._reserved += space.reserve(self.folder / f"{uuid.uuid4().hex}.room", lacking, most)
         return used <= self._reserved
 
-    def copy(self, place: str, subject: str, content: Callable[[], Iterable[bytes]]) -> str:
-        """`place`, once it holds `content`. One process of the node writes it, and the others wait for that."""
+    def copy(self, place: str, subject: str, size: int | None, content: Callable[[], Iterable[bytes]]) -> str:
+        """`place`, once it holds `content`. One process of the node writes it, and the others wait for that.
+
+        If its `size` is known, a lack of room shows before anything is read.
+        """
         if os.path.exists(place):
             return place
-        draft, taken = Path(f"{place}.draft"), 0
+        draft = Path(f"{place}.draft")
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
             with locked(Path(f"{place}.lock")):
                 if os.path.exists(place):
                     return place
-                if draft.exists():  # A run was killed while it wrote this.
-                    self.take(-draft.stat().st_size)
+                self._discard(draft)  # A run may have been killed while it wrote this.
                 try:
-                    with draft.open("wb") as file:
-                        for chunk in content():
-                            if not self.take(len(chunk)):
-                                raise self._no_room(subject, "cache_size is too small for that")
-                            taken += len(chunk)
-                            file.write(chunk)
-                        file.flush()
-                        os.fsync(file.fileno())
+                    self._write(draft, subject, size, content)
                     draft.rename(place)
                 except BaseException:
-                    draft.unlink(missing_ok=True)
-                    self.take(-taken)
+                    self._discard(draft)
                     raise
         except OSError as error:
             if error.errno is None:  # A fault of the content.
@@ -126,8 +127,42 @@ class Scratch:
             raise self._no_room(subject, str(error.strerror)) from None
         return place
 
-    def _no_room(self, subject: str, cause: str) -> StorageError:
-        return StorageError(
+    def _write(self, draft: Path, subject: str, size: int | None, content: Callable[[], Iterable[bytes]]) -> None:
+        """The draft is always as long as the room that was taken for it."""
+        shown: dict[str, Any] = {"unit": "B", "unit_scale": True, "delay": 2, "leave": False, "disable": None}
+        with draft.open("wb") as file, tqdm(desc=f"Copying {os.path.basename(subject)}", total=size, **shown) as bar:
+
+            def grow(length: int) -> None:
+                if (more := length - os.fstat(file.fileno()).st_size) > 0:
+                    if not self.take(more):
+                        raise self._no_room(subject, f"cache_size leaves no room for {length:,} bytes")
+                    file.truncate(length)
+                    self._announce(subject, more)
+
+            grow(size or 0)
+            for chunk in content():
+                grow(file.tell() + len(chunk))
+                bar.update(file.write(chunk))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _discard(self, draft: Path) -> None:
+        if draft.exists():
+            self.take(-draft.stat().st_size)
+            draft.unlink()
+
+    def _announce(self, subject: str, count: int) -> None:
+        before, self._copied = self._copied, self._copied + count
+        if before < _WORTH_SAYING <= self._copied:
+            from lightning.pytorch.utilities import rank_zero_info  # noqa: PLC0415  A fetching helper needs no torch.
+
+            rank_zero_info(
+                f"Copying {subject} and files like it to {self.folder}, since they cannot be read where they lie. "
+                "That counts towards cache_size."
+            )
+
+    def _no_room(self, subject: str, cause: str) -> NoRoomError:
+        return NoRoomError(
             f"{subject} must be copied to {self.folder} before it can be read, and that failed: {cause}. Raise "
             "cache_size, set cache_dir to a larger disk, or unpack the data on a local one."
         )

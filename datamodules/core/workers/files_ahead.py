@@ -51,18 +51,20 @@ class FilesAhead:
         has_files = isinstance(source, _InFiles) and source.record_count > 0 and len(source.files(0)) > 0
         ends = (0, source.record_count - 1) if has_files else ()
         self._is_remote = any(is_url(path) for record in ends for path in source.files(record))
-        self.applies = has_files
-        if only_caches:
-            self.applies = self._is_remote and access_to(source.files(0)[0]).keeps_bytes
+        self.applies = self._is_remote if only_caches else has_files
+        self._first = source.files(0)[0] if has_files else ""
+        self._fetches = not only_caches or (self._is_remote and access_to(self._first).keeps_bytes)
         self._near = np.zeros(source.record_count if self._is_remote else 0, np.bool_)
         """The records whose bytes are known to be in this node's cache."""
         self._is_slow, self._steps_to_look = self._is_remote, 0
 
     def records(self, step: Step) -> list[int]:
         """Those of a step that should be fetched early."""
+        if self._is_remote:
+            storage.find(self._first)  # It raises if an index has proved out of date, though all may be cached.
         self._steps_to_look -= 1
         looks = self._steps_to_look < 0 and not self._is_remote
-        if not (looks or self._is_slow):
+        if not (self._fetches and (looks or self._is_slow)):
             return []
         records = self._source.locate(step.indices)[0]
         records = records[~self._near[records]] if self._is_remote else records
@@ -78,7 +80,7 @@ class FilesAhead:
         return StepsAhead(self, steps, in_progress, min(_SAMPLES_AHEAD, len(self._source) // 2))
 
     def held(self) -> Held:
-        held = Held(storage.read_small, only_caches=self._only_caches)
+        held = Held(storage, only_caches=self._only_caches)
         storage.held = [*storage.held, held]
         return held
 

@@ -15,6 +15,10 @@ class Entry(NamedTuple):
     tag: str
     """The ETag; empty if there is none."""
 
+    @property
+    def version(self) -> tuple[int, str | int]:
+        return self.size, self.tag.strip('"') or self.modified
+
 
 Entries = dict[str, Entry | None]
 """A folder's content by name, with None for a subfolder."""

@@ -1,19 +1,36 @@
 """An open container: its members as files, in folders."""
 
 import errno
+import logging
+import os
 import posixpath
 import zipfile
 from collections.abc import Iterator
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from pathlib import Path
 
+from datamodules.core.runtime.lru import LruCache
 from datamodules.core.storage.base import Folder, Stat, StorageError
 from datamodules.core.storage.containers import parquet
 from datamodules.core.storage.containers import zip as zips
 from datamodules.core.storage.containers.members import IN_ROW_GROUP, PLAIN, Member, Members, Span, gap_hash
-from datamodules.core.storage.scratch import Scratch
-from datamodules.errors import DataError
+from datamodules.core.storage.ranges import read_range
+from datamodules.core.storage.scratch import NoRoomError, Scratch
 
+log = logging.getLogger("datamodules")
 _IN_MEMORY_BYTES, _CHUNK, _MOST_LINKS = 16 << 20, 1 << 24, 16
+_ROW_GROUPS = LruCache(512 << 20)
+"""The latest of those that the cache had no room for."""
+
+
+@cache
+def _warn_of_no_room(folder: Path) -> None:
+    log.warning(
+        "%s has no room to unpack all of the compressed Parquet files. Each of the other images costs a whole row "
+        "group, which is slow. Raise cache_size, or write the files without compression.",
+        folder,
+    )
 
 
 def within(span: Span, offset: int, size: int, start: int, length: int) -> bytes:
@@ -28,6 +45,8 @@ class Container:
         self.span, self.state, self.members = span, state, members
         self._scratch, self._doubted = scratch, doubted
         self._links: dict[str, str] = members.notes.get("links", {})
+        if in_row_groups := int(members.table[members.table[:, 2] == IN_ROW_GROUP, 1].sum()):
+            scratch.coming[state.version] = in_row_groups
 
     def _followed(self, name: str) -> str:
         """A name with its links replaced by their targets, which never leave the container."""
@@ -110,29 +129,46 @@ class Container:
             return content[member.stored :]
         if member.method == zipfile.ZIP_STORED and not whole:
             return within(self.span, zips.content_offset(self.span, member), member.size, start, length)
-        if member.method != IN_ROW_GROUP and (whole or member.size <= _IN_MEMORY_BYTES):
+        length = max(min(length, member.size - start), 0)
+        if member.method == IN_ROW_GROUP:
+            return self._from_row_group(member, member.offset + start, length)
+        if whole or member.size <= _IN_MEMORY_BYTES:
             return zips.read(self.span, member)[start : start + length]
-        is_row = member.method == IN_ROW_GROUP
-        with open(self._row_group(member) if is_row else self.local_copy(name), "rb") as file:
-            file.seek(start + member.offset * is_row)
-            return file.read(max(min(length, member.size - start), 0))
+        return read_range(self.local_copy(name), start, length)
 
-    def _row_group(self, member: Member) -> str:
+    def _from_row_group(self, member: Member, start: int, length: int) -> bytes:
         place = self._scratch.place("row group", self.state.version, member.stored, member.check)
-        try:
-            return self._scratch.copy(place, self.span.path, partial(parquet.row_group, self.span, member))
-        except ValueError as error:
-            raise DataError(f"Cannot read {self.span.path}: {error}.") from None
+        values = cache(partial(parquet.row_group, self.span, member))
+        if not self._scratch.is_full or os.path.exists(place):
+            with suppress(NoRoomError):
+                return read_range(self._scratch.copy(place, self.span.path, None, lambda: [values()]), start, length)
+        _warn_of_no_room(self._scratch.folder)
+        return bytes(_ROW_GROUPS.get(place, values, len)[start : start + length])
+
+    def is_cached(self, name: str) -> bool:
+        """Whether a member is known to need no request."""
+        member = self._member(name)
+        if member.method == PLAIN:
+            return self.span.is_cached(member.offset - member.stored, member.stored + member.size)
+        return member.method != IN_ROW_GROUP and self.span.is_cached(member.offset, member.stored + zips.HEADER_GUESS)
 
     def is_compressed(self, name: str) -> bool:
         return self._member(name).method > zipfile.ZIP_STORED
+
+    def is_unpacked_in_memory(self, name: str) -> bool:
+        """Whether any read of a member unpacks all of it, and keeps nothing."""
+        return self.is_compressed(name) and self._member(name).size <= _IN_MEMORY_BYTES
 
     def part(self, name: str) -> Span:
         """A member that is not compressed, to be read by ranges."""
         member = self._member(name)
         offset = member.offset if member.method == PLAIN else zips.content_offset(self.span, member)
         read = partial(within, self.span, offset, member.size)
-        return Span(f"{self.span.path}/{name}", member.size, read, self.span.is_remote)
+
+        def is_cached(start: int, length: int) -> bool:
+            return self.span.is_cached(offset + start, length)
+
+        return Span(f"{self.span.path}/{name}", member.size, read, self.span.is_remote, is_cached)
 
     def local_copy(self, name: str) -> str:
         """A member in the cache, under its own last name."""
@@ -144,4 +180,4 @@ class Container:
             return (self.read(name, start, _CHUNK) for start in range(0, member.size, _CHUNK))
 
         place = f"{self._scratch.place('copy', self.stat(name).version)}/{name.rpartition('/')[2][-200:]}"
-        return self._scratch.copy(place, f"{self.span.path}/{name}", content)
+        return self._scratch.copy(place, f"{self.span.path}/{name}", member.size, content)

@@ -26,6 +26,8 @@ class Span(NamedTuple):
     size: int
     read: Read
     is_remote: bool
+    is_cached: Callable[[int, int], bool] = lambda start, length: False
+    """Whether a remote range is known to be on this machine."""
     progress: Callable[[int], object] = lambda _: None
 
     def open(self) -> RangeFile:

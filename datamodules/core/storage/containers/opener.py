@@ -61,19 +61,19 @@ def local_span(path: str, name: str) -> Span:
 class Opener:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._indexes, self._ignores_saved = LruCache(8), False
+        self._indexes = LruCache(8)
+        self.ignores_saved = False
 
-    def forget(self, *, ignore_saved: bool) -> None:
+    def forget(self) -> None:
         self._indexes.clear()
-        self._ignores_saved = ignore_saved
 
     def open(self, span: Span, kind: Kind, state: Stat, scratch: Scratch, outermost: str) -> Container:
         """`outermost` is the container that is a file of its own: this one, or the one that it lies in."""
         try:
-            index = None if self._ignores_saved else self._saved(span, state, outermost)
+            index = None if self.ignores_saved else self._saved(span, state, outermost)
             if kind == "compressed" or (kind == "tar" and index is None and tar.is_compressed(span)):
                 packed, place = span, scratch.place("unpacked", state.version)
-                plain = local_span(scratch.copy(place, span.path, lambda: tar.decompressed(packed)), span.path)
+                plain = local_span(scratch.copy(place, span.path, None, lambda: tar.decompressed(packed)), span.path)
                 span, index = plain._replace(progress=span.progress), None
             if index is not None:
                 return Container(span, state, index[0], scratch, doubted=index[1])
@@ -121,7 +121,7 @@ class Opener:
 
     def _entries(self, path: str) -> Iterator[tuple[str, saved.Saved]]:
         try:
-            yield from saved.from_bytes(self._storage.read(path)).items()
+            yield from saved.from_bytes(self._storage.read(path)).containers.items()
         except ValueError as error:
             log.warning("Not using %s, since %s. Run `datamodules index` again.", path, error)
         except (OSError, StorageError):  # A signed URL allows nothing beside it.

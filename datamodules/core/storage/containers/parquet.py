@@ -11,7 +11,7 @@ from typing import Any
 
 from datamodules.core.storage.containers.members import IN_ROW_GROUP, Member, Members, Span, image_ending
 from datamodules.core.storage.containers.tar import LABEL_NAMES
-from datamodules.errors import DataModulesError, MissingDependencyError
+from datamodules.errors import DataError, DataModulesError, MissingDependencyError
 
 _SOUGHT_BYTES = 1 << 10
 
@@ -112,7 +112,12 @@ def scan(span: Span) -> Members:
     return Members.of(members, labels=labels, classes=classes, probes=probes, count=first)
 
 
-def row_group(span: Span, member: Member) -> Iterator[bytes]:
+def row_group(span: Span, member: Member) -> bytes:
     """The values, end to end, of the column and the row group that a member is in."""
-    with _opened(span) as file:
-        yield b"".join(filter(None, _values(file, member.stored, file.schema.column(member.check).path)))
+    try:
+        with _opened(span) as file:
+            return b"".join(filter(None, _values(file, member.stored, file.schema.column(member.check).path)))
+    except DataModulesError:
+        raise
+    except ValueError as error:
+        raise DataError(f"Cannot read {span.path}: {error}.") from None

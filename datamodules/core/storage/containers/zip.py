@@ -17,7 +17,7 @@ from datamodules.core.storage.containers.tar import FREE_BYTES, MOST_RATIO
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8, _DEFLATE64 = 0x1, 0x800, 9
-_HEADER_GUESS, _CHUNK = 256, 1 << 22
+HEADER_GUESS, _CHUNK = 256, 1 << 22
 
 
 def scan(span: Span) -> Members:
@@ -65,9 +65,9 @@ def read(span: Span, member: Member) -> bytes:
     """A whole member, usually in one read."""
     if member.method == zipfile.ZIP_BZIP2:
         return b"".join(chunks(span, member))
-    raw = span.read(member.offset, member.stored + _HEADER_GUESS)
+    raw = span.read(member.offset, member.stored + HEADER_GUESS)
     start = _header_length(raw)
-    if start > _HEADER_GUESS:
+    if start > HEADER_GUESS:
         raw = span.read(member.offset, start + member.stored)
     content: Any = memoryview(raw)[start : start + member.stored]
     try:
