@@ -19,8 +19,8 @@ from datamodules.core.storage import storage
 from datamodules.errors import DataError, reading
 from datamodules.imaging.augment.fields import Size, changed
 from datamodules.imaging.decode.bands import PixelFormat
+from datamodules.imaging.depth import Depth
 from datamodules.imaging.labelled.module import Mean, Std
-from datamodules.imaging.labelled.photographs import Depth
 from datamodules.imaging.source import Pixels
 
 _HALVES: dict[str, Split] = {"train": "train", "t10k": "test"}

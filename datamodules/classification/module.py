@@ -11,8 +11,10 @@ from pydantic import Field
 from datamodules.classification.modelzoo_transforms import Chain
 from datamodules.classification.schedule import EpochSettings, read_schedule
 from datamodules.classification.writer import ClassWriter, ColumnWriter
+from datamodules.core.loader.lightning import Fit, calling_trainer
+from datamodules.core.model_inputs import ModelInputs
 from datamodules.core.order.steps import AFTER_TRAINING
-from datamodules.core.schema import Count, datamodule
+from datamodules.core.schema import Count, datamodule, primitive
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError
 from datamodules.imaging.augment.fields import changed, pair
@@ -26,6 +28,16 @@ from datamodules.imaging.source import ImageSource
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_STAGE = "schedule_start"
+
+
+def _trained_epoch() -> int:
+    """The epoch of the last batch that the calling Trainer has trained on, if it is fitting or has just finished."""
+    if (trainer := calling_trainer()) is None or trainer.state.fn != "fit":
+        return AFTER_TRAINING
+    cursor = Fit(trainer, 0).cursor()
+    return cursor.epoch if cursor.step else max(cursor.epoch - 1, 0)
 
 
 @datamodule
@@ -95,6 +107,20 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
         overriding = {"val_crop"} if self.full_crop and "full_crop" in self._chosen else set()
         super().use_defaults({name: value for name, value in values.items() if name not in overriding})
 
+    def describe_inputs(self) -> dict[str, Any]:
+        """Under a `schedule`, the preprocessing is that of the stage that training has reached."""
+        inputs = super().describe_inputs()
+        if self.schedule:
+            inputs["found"][_STAGE] = start = self._stage_start(_trained_epoch())
+            inputs["config"] = self.config_of(self.source("train"), start)
+        return inputs
+
+    def follow_checkpoint(self, record: ModelInputs | None, stage: str | None = None) -> None:
+        if record is not None and stage == "fit":  # The model is about to leave the checkpoint's stage behind.
+            found = {name: value for name, value in record.found.items() if name != _STAGE}
+            record = record.model_copy(update={"found": found})
+        super().follow_checkpoint(record, stage)
+
     @property
     def mixes(self) -> bool:
         """Whether training targets are blends of classes, in any epoch."""
@@ -131,7 +157,7 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
 
     def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
         if chain := self._chains.get(split == "train") or self._chains.get(True):
-            normalization = chain.normalization(source.channels, source.dtype, self.__dict__["max_value"])
+            normalization = chain.normalization(source.channels, source.dtype, self.given_white)
         else:
             normalization = self.normalization(source)
         mixed = split == "train" and self.mixes
@@ -142,8 +168,16 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
             normalization=normalization,
         )
 
+    def _stage_start(self, epoch: int) -> int:
+        """After training it is that of the checkpoint's stage, under the checkpoint's schedule, or else the last."""
+        if epoch == AFTER_TRAINING:
+            record, epoch = self.trained_on, max(self._stages)
+            if record is not None and record.settings.get("schedule") == primitive(self.schedule):
+                epoch = record.found.get(_STAGE, epoch)
+        return max(start for start in self._stages if start <= epoch)
+
     def _stage(self, epoch: int) -> EpochSettings:
-        return self._stages[max(start for start in self._stages if start <= epoch or epoch == AFTER_TRAINING)]
+        return self._stages[self._stage_start(epoch)]
 
     def _recipes(self, split: Split, epoch: int) -> list[Recipe]:
         if (chain := self._chains.get(split == "train")) is not None:

@@ -17,7 +17,7 @@ from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
 from datamodules.core.manifest.roots import Root, as_list
 from datamodules.core.schema import Count, Paths, Share, Whole, datamodule
 from datamodules.core.source import Split
-from datamodules.core.storage import located, storage
+from datamodules.core.storage import is_url, located, storage
 from datamodules.errors import ConfigError, DataError, MissingDataError
 from datamodules.imaging.augment.fields import Ratios, changed
 from datamodules.imaging.augment.geometric import RandomShift
@@ -101,6 +101,8 @@ class PackedDataModule(ClassificationDataModule):
         super().__post_init__()
         if self.val_data_dir is not None or (isinstance(self.data_dir, list) and len(self.data_dir) > 1):
             raise ConfigError("This dataset is one set of files. Give one data_dir, and val_fraction or folds.")
+        if self.download and is_url(str(as_list(self.data_dir)[0])):
+            raise ConfigError("download writes into data_dir, so that must be a local folder.")
 
     def prepare_data(self) -> None:
         if self.download and self.data_dir != DEMO and not self.predicts_new_files:

@@ -39,6 +39,16 @@ class TableDataModule(ClassificationDataModule, TabularDataModule):
         super().__post_init__()
         if self.task == "regression" and any(stage.label_smoothing for stage in self._stages.values()):
             raise ConfigError("label_smoothing is for classes, and task is regression.")
+        if self.task != "multiclass" and self.one_hot:
+            raise ConfigError(f"one_hot is for one class an image, and task is {self.task}.")
+
+    @property
+    def class_count(self) -> int:
+        """Several labels or numbers have a column each, so there can be no spare outputs."""
+        count, found = super().class_count, len(self.class_names)
+        if self.task != "multiclass" and count > found and self.target_transform is None:
+            raise ConfigError(f"num_classes is {count}, but the table has {found} targets. Remove it.")
+        return count
 
     @property
     def target_kind(self) -> Task:

@@ -1,6 +1,7 @@
 """The callback that every family saves predictions with."""
 
 import csv
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -13,6 +14,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from datamodules.core.loader.placement import current_placement
 from datamodules.core.loader.spec import LoaderSpec
 
+# Where semicolons or tabs separate cells, what follows one could be a formula. Quotes also mark `001` as text.
+_NOT_PLAIN_TEXT = re.compile(r"[;\t]|^[\d.][\d.,:/eE+-]*$")
+
 
 def as_text(cell: object) -> object:
     """A cell, with an apostrophe before text that a spreadsheet would run as a formula."""
@@ -24,9 +28,8 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         plain, quoted = csv.writer(file), csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         for row in chain([header], rows):
-            # Where these separate cells, as semicolons do in much of Europe, what follows could be a formula.
-            splits = any(isinstance(cell, str) and (";" in cell or "\t" in cell) for cell in row)
-            (quoted if splits else plain).writerow(map(as_text, row))
+            needs_quotes = any(isinstance(cell, str) and _NOT_PLAIN_TEXT.search(cell) for cell in row)
+            (quoted if needs_quotes else plain).writerow(map(as_text, row))
 
 
 class PredictionWriter(Callback):

@@ -44,8 +44,10 @@ def _statistics(normalization: Normalization, full: float) -> dict[str, Any]:
     return {"max_value": full, "mean": mean.tolist(), "std": std.tolist()}
 
 
-def eval_config(module: ImageDataModule, source: ImageSource, full: float | None = None) -> dict[str, Any]:
-    """How `module` evaluates images like those of `source`. `full` is the stored value of white."""
+def eval_config(
+    module: ImageDataModule, source: ImageSource, full: float | None = None, epoch: int = AFTER_TRAINING
+) -> dict[str, Any]:
+    """How `module` evaluates images like those of `source` in `epoch`. `full` is the stored value of white."""
     config: dict[str, Any] = {"channels": source.channels, "dtype": np.dtype(source.dtype).name}
     if module.own_transform("val") is not None:
         config["custom"] = "val_transform" if module.val_transform is not None else "val_transforms"
@@ -54,5 +56,5 @@ def eval_config(module: ImageDataModule, source: ImageSource, full: float | None
     except ConfigError:  # A run without validation may have a `transform` whose scale cannot be measured.
         return config | {"custom": "val_transform"}
     if "custom" not in config:
-        config |= _geometry(rendering.recipes(AFTER_TRAINING)[0])
+        config |= _geometry(rendering.recipes(epoch)[0])
     return config | _statistics(rendering.normalization, full or white(source.dtype))

@@ -1,34 +1,21 @@
 """Any indexable of (picture, target) as a source."""
 
 import operator
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from PIL import Image
 from torch.utils.data import Subset
 
 from datamodules.errors import DataError, reading
-from datamodules.imaging.source import ImageSource, Pixels, Record
-
-
-def _rgb(picture: Any) -> Pixels:
-    """From Pillow's picture or an array with its channels, if any, first or last."""
-    if isinstance(picture, Image.Image) and picture.mode != "F" and not picture.mode.startswith("I"):
-        return np.asarray(picture.convert("RGB"))
-    pixels = np.atleast_3d(picture)
-    planar = pixels.shape[0] in (1, 3, 4) and (isinstance(picture, torch.Tensor) or pixels.shape[-1] not in (1, 3, 4))
-    pixels = np.moveaxis(pixels, 0, -1) if planar and np.ndim(picture) == 3 else pixels
-    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
-        raise ValueError(f"its shape {np.shape(picture)} is not that of a grey or colour picture.")
-    if pixels.dtype != np.uint8:
-        full = 1 if pixels.dtype.kind in "fb" else 255
-        if not 0 <= pixels.min() <= pixels.max() <= full:
-            raise ValueError(f"its {pixels.dtype} values are not all from 0 to {full}. Give pictures unnormalised.")
-        pixels = np.rint(pixels * (255 / full)).astype(np.uint8)
-    return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+from datamodules.imaging.array_pixels import channels_last, depth_of, in_format
+from datamodules.imaging.decode.bands import PixelFormat
+from datamodules.imaging.depth import Depth, spread
+from datamodules.imaging.source import ImageSource, Record
 
 
 def _is_picture(item: Any) -> bool:
@@ -56,7 +43,7 @@ def _listed_targets(dataset: Any) -> Any:
 class Indexable(ImageSource):
     """A torchvision dataset, a list of pairs, or a pair of sequences. Targets are class indices, or masks.
 
-    Pictures alone have the label -1.
+    Pictures alone have the label -1. Those with more bands or depth than 8-bit RGB keep them.
 
     Several threads may index it at once. It is not cached, since nothing would tell when it has changed.
     """
@@ -108,19 +95,43 @@ class Indexable(ImageSource):
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(b"" if self.labels is None else self.labels.tobytes(), seed=len(self))
 
+    def find_depth(self, bands: Sequence[int] | None = None, *, may_be_normalised: bool = False) -> Depth | None:
+        """From evenly spaced samples. None for 8-bit photographs."""
+        images = {}
+        for index in spread(len(self)):
+            with suppress(DataError), reading(self.name(index)):  # It is reported when its batch is read.
+                picture = self._pictures[index] if self._unlabelled else self._pair(index)[0]
+                images[self.name(index)] = channels_last(picture)
+        return depth_of(images, bands, may_be_normalised=may_be_normalised)
+
+    @cached_property
+    def _format(self) -> PixelFormat | None:
+        return None if (depth := self.find_depth()) is None else depth.format
+
+    @property
+    def channels(self) -> int:  # type: ignore[override]
+        return 3 if self._format is None else self._format.channels
+
+    @property
+    def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
+        return np.dtype(np.uint8 if self._format is None else self._format.dtype)
+
     def read(self, record: int) -> Record:
-        with reading(self.name(record)):
-            if self._unlabelled:
-                return Record(_rgb(self._pictures[record]))
-            picture, target = self._pair(record)
-            if self.labels is not None:
-                if (label := self._label(record, target)) != self.labels[record]:
-                    raise DataError(
-                        f"{self.name(record)} now has the target {label}, and had {self.labels[record]} when it was "
-                        "given. Assign the dataset to the module again after changing it, or use target_transform."
-                    )
-                return Record(_rgb(picture))
-            mask = np.asarray(target)
-            if ((labels := mask.astype(np.uint8)) != mask).any():
-                raise ValueError("its mask has values that are not whole numbers from 0 to 255.")
-            return Record(_rgb(picture), labels[0] if labels.ndim == 3 and len(labels) == 1 else labels)
+        return self.read_as(record, self._format)
+
+    def read_as(self, record: int, pixel_format: PixelFormat | None) -> Record:
+        """A record in the format of another split, or of a checkpoint. None stands for 8-bit RGB."""
+        with reading(name := self.name(record)):
+            picture, target = (self._pictures[record], None) if self._unlabelled else self._pair(record)
+            pixels = in_format(channels_last(picture), pixel_format, name)
+            if self.labels is None:
+                mask = np.asarray(target)
+                if ((labels := mask.astype(np.uint8)) != mask).any():
+                    raise ValueError("its mask has values that are not whole numbers from 0 to 255.")
+                return Record(pixels, labels[0] if labels.ndim == 3 and len(labels) == 1 else labels)
+            if not self._unlabelled and (label := self._label(record, target)) != self.labels[record]:
+                raise DataError(
+                    f"{name} now has the target {label}, and had {self.labels[record]} when it was given. Assign the "
+                    "dataset to the module again after changing it, or use target_transform."
+                )
+            return Record(pixels)

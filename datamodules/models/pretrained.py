@@ -73,6 +73,7 @@ class TimmClassifier(LinearHead):
             "interpolation": "bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
             "mean": mean,
             "std": std,
+            "max_value": "auto",
         }
         """What the weights were trained with. A DataModule takes these for the fields that you have not set."""
 

@@ -45,8 +45,20 @@ def init_from(model: LightningModule, checkpoint: str | PathLike[str]) -> list[s
         )
     model.load_state_dict({name: saved[name] for name in fitting}, strict=False)
     if (record := ModelInputs.from_checkpoint(content)) is not None:
-        settings = {name: value for name, value in record.settings.items() if name in _PIXEL_SCALE}
-        size = record.settings.get("input_height") or record.settings.get("image_size")
-        settings |= {"image_size": size, "input_height": size} if isinstance(size, int) else {}
-        vars(model)["data_defaults"] = getattr(model, "data_defaults", {}) | settings
+        vars(model)["data_defaults"] = getattr(model, "data_defaults", {}) | _inputs_of(record)
     return new
+
+
+def _inputs_of(record: ModelInputs) -> dict[str, Any]:
+    """The fields that give new data the scale and the size that the weights were trained with."""
+    settings = {name: value for name, value in record.settings.items() if name in _PIXEL_SCALE}
+    if "max_value" in settings and record.found["depth"] is None:  # Deeper images then fill the range of 8-bit ones.
+        settings["max_value"] = settings["max_value"] or "auto"
+    size = record.settings.get("input_height") or record.settings.get("image_size")
+    if record.settings.get("schedule") and record.config:
+        size = record.config.get("crop", size)
+    if isinstance(size, list) and size[0] == size[1]:
+        size = size[0]
+    if size is not None:
+        settings |= {"image_size": size} | ({"input_height": size} if isinstance(size, int) else {})
+    return settings

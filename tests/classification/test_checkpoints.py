@@ -1,7 +1,12 @@
 """A checkpoint knows its classes and its preprocessing, whichever Trainer saved it."""
 
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,16 +17,18 @@ from PIL import Image
 from torchvision import transforms as T
 
 import datamodules
-from datamodules.classification import ImageFolderDataModule
+from datamodules.classification import ImageFolderDataModule, IndexableDataModule
 from datamodules.errors import ConfigError
 from datamodules.models.classifier import Classifier
-from tests.support import quiet_trainer, smooth_picture
+from tests.support import SaveEverywhere, quiet_trainer, smooth_picture
+
+HOOKS = ("on_train_batch_end", "on_train_epoch_end")
 
 
 class Echo(LightningModule):
     def __init__(self):
         super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+        self.weight, self.seen, self.trained = torch.nn.Parameter(torch.zeros(1)), [], []
 
     def training_step(self, batch):
         return self.weight.sum()
@@ -167,3 +174,50 @@ def test_deep_images_keep_their_bands_and_range(tmp_path):
     preprocess = datamodules.load_preprocessing(fit(module := folder(data_dir=tmp_path, image_size=16, bands=[4, 1])))
     assert preprocess.config["max_value"] == 4095
     assert torch.equal(preprocess(tmp_path / "val/a/0.tif"), module.val_dataset[0].image)
+
+
+def test_arrays_can_be_preprocessed_too():
+    images = np.random.default_rng(0).random((4, 6, 20, 24), np.float32)
+    module = IndexableDataModule(train=(images, [0, 1] * 2), val=(images[:1], [0]), image_size=16, batch_size=2)
+    assert torch.equal(datamodules.load_preprocessing(fit(module))(images[0]), module.val_dataset[0].image)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"intensity_window": (-50, 200), "patch_overlap": 4}, {"slices": True, "crop_shape": None}]
+)
+def test_a_volume_is_preprocessed_whole(fields):
+    preprocess = datamodules.load_preprocessing(fit(module := folder("volume_folder", data_dir="demo", **fields)))
+    volume, sample = preprocess(module.records("val").locations[0]), module.val_dataset[0].image
+    assert volume.shape[2:] == (36, 40) and preprocess.config["standardize"] == ("slices" in fields)
+    assert torch.equal(volume[:, 0] if "slices" in fields else volume[:, :16, :24, :24], sample)
+
+
+def test_a_checkpoint_has_the_size_of_its_own_stage(data, tmp_path):
+    schedule = [{"start": epoch, "image_size": size} for epoch, size in enumerate((16, 24, 32))]
+    module, saver = folder(data_dir=data, schedule=schedule, batch_size=3), SaveEverywhere(tmp_path, *HOOKS)
+    (trainer := quiet_trainer(max_epochs=2, callbacks=[saver])).fit(Echo(), module)
+    trainer.save_checkpoint("end.ckpt")
+    paths = [*(path for path, _ in saver.saved), "end.ckpt"]
+    assert [datamodules.load_preprocessing(path).config["crop"][0] for path in paths] == [16] * 3 + [24] * 4
+    images = validated(module := folder(data_dir=data), paths[0])[0]
+    assert images.shape[-1] == 16
+    assert torch.equal(datamodules.load_preprocessing(paths[0])(data / "val/a/0.jpg"), images[0])
+    module.batch_size = 3
+    (trainer := quiet_trainer(max_epochs=3)).fit(model := Echo(), module, ckpt_path=paths[0])
+    trainer.validate(model, module, verbose=False)
+    assert model.seen[-1][0].shape[-1] == 32
+
+
+def test_two_ranks_record_and_follow_a_checkpoint(data, tmp_path):
+    environment = {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    write(tmp_path / "some", "bc")
+    command = [sys.executable, "-m", "tests.classification.two_ranks"]
+    subprocess.run(command, env=os.environ | environment, cwd=tmp_path, check=True, timeout=280)
+    preprocess, seen = datamodules.load_preprocessing(tmp_path / "run.ckpt"), []
+    assert (preprocess.class_names, preprocess.config["crop"]) == (["c", "b", "a"], [24, 24])
+    for rank in range(2):
+        seen += zip(*torch.load(tmp_path / f"{rank}.pt"), strict=True)
+    files = sorted((tmp_path / "some/val").glob("*/*"))
+    assert len(seen) == len(files) == 4
+    for image, target, index in seen:
+        assert torch.equal(image, preprocess(files[index])) and "cba"[target] == files[index].parent.name

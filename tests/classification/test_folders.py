@@ -3,6 +3,7 @@
 import pytest
 from PIL import Image
 
+import datamodules
 from datamodules.classification import ImageFolderDataModule
 from datamodules.errors import DataModulesError
 
@@ -61,6 +62,41 @@ def test_a_class_may_be_named_as_a_split_or_differ_in_case_alone(tmp_path, class
     assert (module.class_names, labels(module, "train")) == (classes, {"x": 0, "y": 1})
 
 
+def test_a_folder_without_images_is_a_class_only_if_it_is_empty(tmp_path):
+    module = build(tmp_path, "ant/a.png bee/ logs/ about/ yak/y.png runs/version_0/", val_fraction=0)
+    (tmp_path / "about/paper.pdf").touch()
+    (tmp_path / "bee/Thumbs.db").touch()
+    assert (module.class_names, labels(module, "train")) == (["ant", "bee", "yak"], {"a": 0, "y": 2})
+    module.classes = ["logs", "ant", "yak"]
+    assert labels(module, "train") == {"a": 1, "y": 2}
+
+
+@pytest.mark.parametrize("column", ["photographer", "Camera Model", "dateTaken", "notes", "diagnosis"])
+def test_a_table_about_the_files_is_no_table_of_labels(tmp_path, column):
+    module = build(tmp_path, " ".join(f"{'ab'[n % 2]}/{n}.png" for n in range(12)), val_fraction=0)
+    (tmp_path / "metadata.csv").write_text(f"file,{column}\n" + "".join(f"{n}.png,{'xyz'[n % 3]}\n" for n in range(12)))
+    if column == "diagnosis":
+        with pytest.raises(DataModulesError, match="seems to hold the images' labels"):
+            module.setup("fit")
+    else:
+        assert len(module.train_dataset) == 12
+
+
+@pytest.mark.parametrize(
+    ("entries", "trained"),
+    [
+        ("train2017/a.png unlabeled2017/u.png val2017/v.png test2017/t.png annotations/", {"a": -1, "u": -1}),
+        ("coco/unlabeled2017/u.png coco/val2017/v.png", {"u": -1}),
+        ("train/a/a.png train/b/b.png unlabeled/x/u.png val/a/v.png", {"a": 0, "b": 1, "u": -1}),
+        ("train/a/a.png train/unlabelled/u.png train/z/z.png val/a/v.png", {"a": 0, "u": -1, "z": 1}),
+    ],
+)
+def test_self_supervised_learning_trains_on_a_folder_of_unlabelled_images(tmp_path, entries, trained):
+    build(tmp_path, entries)
+    module = datamodules.create("simclr", data_dir=tmp_path)
+    assert (labels(module, "train"), list(labels(module, "val"))) == (trained, ["v"])
+
+
 def test_several_folders_share_their_classes(tmp_path):
     module = build(
         tmp_path,
@@ -97,6 +133,8 @@ def test_val_data_dir_may_hold_a_val_folder_but_not_lie_among_the_classes(tmp_pa
         ("a/1.png b/2.png again/a/3.png again/b/4.png", "second copy"),
         ("val/cat/a.png val/dog/b.png", "no 'train' folder"),
         ("TrainingSetA/cat/a.png PublicTest/cat/b.png PrivateTest/cat/c.png", "the same split"),
+        ("cat/a.png dog/b.png unlabelled/c.png", "as if its images had no class"),
+        ("train/cat/a.png train/dog/b.png unlabeled/c.png", "unlabeled/c.png would be left out"),
         ("images_001/a.png images_002/b.png", "parts of one dataset"),
         (" ".join(f"{kind}/{name}/a.png" for kind in ("color", "grey") for name in "xyz"), "the same 3 folders"),
     ],

@@ -14,6 +14,7 @@ from torchvision.datasets import ImageFolder
 
 import datamodules
 from datamodules.classification import IndexableDataModule
+from datamodules.core.predictions import write_csv
 from datamodules.errors import ConfigError, DataError
 from tests.segmentation.helpers import noise, save
 from tests.support import quiet_trainer
@@ -58,6 +59,42 @@ def test_views_of_deep_images_are_augmented_as_8_bit_ones_are(tmp_path, backend,
     shallow, deep = (torch.stack(each) for each in views)
     assert deep.shape == (2, 2, 5, 8, 8)
     torch.testing.assert_close(deep.clamp(shallow.min(), shallow.max()), shallow, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("bands", "dtype", "top"), [(13, np.uint16, 4000), (3, np.int32, 70000), (4, np.uint8, 256), (1, np.float64, 200)]
+)
+@pytest.mark.parametrize("planar", [False, True])
+def test_arrays_are_read_as_files_are(tmp_path, backend, bands, dtype, top, planar):
+    stored = noise(16, 16, bands, top=top, dtype=dtype)
+    stored = stored / 199 if dtype == np.float64 else stored
+    options = {"photometric": "minisblack", "planarconfig": "contig"} if bands > 1 else {}
+    settings = {"image_size": 16, "backend": backend}
+    files = folders(tmp_path, stored.squeeze(), options=options, **settings)
+    samples = np.stack([np.moveaxis(stored, 2, 0) if planar else stored] * 2), [0, 1]
+    arrays = IndexableDataModule(train=samples, **PLAIN | settings)
+    assert torch.equal(predicted(arrays), predicted(files)) and arrays.model_arguments() == files.model_arguments()
+    arrays = IndexableDataModule(train=samples, bands=[bands - 1], backend=backend, **PLAIN | AS_STORED)
+    assert np.array_equal(predicted(arrays)[0, 0], stored[..., -1].astype(np.float32))
+
+
+def test_an_array_s_alpha_is_dropped_and_a_deeper_array_is_not_crushed():
+    colors = noise(16, 16, 3)
+    opaque = np.dstack([colors, np.full((16, 16), 255, np.uint8)])
+    dm = IndexableDataModule(train=([opaque] * 2, [0, 1]), **PLAIN | AS_STORED)
+    assert np.array_equal(predicted(dm)[0].permute(1, 2, 0), colors)
+    dm.test = [colors.astype(np.uint16) * 16], [0]
+    with pytest.raises(DataError, match="sample 0 holds uint16 values"):
+        predicted(dm)
+
+
+def test_a_pretrained_model_s_statistics_do_not_crush_12_bits(tmp_path):
+    from datamodules.models.pretrained import TimmClassifier
+
+    defaults = TimmClassifier(2, "test_vit", pretrained=False).data_defaults
+    for own, expected in (({}, 4000 / 4095 * 2 - 1), ({"mean": 0, "std": 1}, 4000 / 65535)):
+        (dm := folders(tmp_path, np.full((16, 16), 4000, np.uint16), "png", **own)).use_defaults(defaults)
+        assert predicted(dm).mean().item() == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_checkpoint_keeps_the_range_that_was_found(tmp_path):
@@ -192,6 +229,13 @@ def test_a_score_is_a_probability_and_names_stay_text(tmp_path, outputs):
         ["b;=2/0.png", "0", "'=1+1", scores[1]],
     ]
     assert '"b;=2"' in (tmp_path / "predictions.csv").read_text()
+
+
+def test_names_that_look_like_numbers_are_quoted_as_text(tmp_path):
+    rows = [("001", 1), ("1e3", 2), ("3-4", 3)]
+    write_csv(tmp_path / "a.csv", ("class", "7"), rows)
+    lines = (tmp_path / "a.csv").read_text().splitlines()
+    assert list(map(tuple, csv.reader(lines, quoting=csv.QUOTE_NONNUMERIC))) == [("class", "7"), *rows]
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,19 @@ def test_parquet_json_and_a_filtered_frame_agree():
     rows.to_json("data/rows.jsonl", orient="records", lines=True)
     for given in ("outside.parquet", "rows.jsonl", rows, rows.set_index("id")):
         assert classes(table(table=given)) == ANIMALS
-    assert classes(table(table=rows[rows.label != "emu"])) == ["dog", "cat"] * 4
+    filtered = rows[rows.label != "emu"]
+    with pytest.raises(DataError, match=r"002\.png would be left out.*skip_unlisted=true"):
+        table(table=filtered).setup("fit")
+    assert classes(table(table=filtered, skip_unlisted=True)) == ["dog", "cat"] * 4
     assert datamodules.create("table", table="data/rows.jsonl").class_names == ["cat", "dog", "emu"]
+
+
+def test_padded_numbers_stay_text():
+    names = ["001", "01", "1", "1e3"] * 3
+    assert classes(table(frame(label=names))) == classes(table(table=frame(label=names))) == names
+    Path("data/train/011.png").rename("data/train/11.png")
+    with pytest.raises(DataError, match="line 13: there is no image '011'"):
+        table().setup("fit")
 
 
 def test_integer_classes_keep_their_numbers():
@@ -133,6 +144,7 @@ def test_kaggle_s_layout(task):
         ("011,1\n012,1", {}, "line 14: there is no image '012'"),
         ("011,1\n011,0", {}, "line 14: an earlier row gives train/011.png another target"),
         ("", {}, "011.png would be left out"),
+        ("011,1", {"task": "regression", "one_hot": True}, "one_hot is for one class"),
         ("011,1", {"target_columns": "lable"}, "Did you mean 'label'"),
     ],
 )

@@ -13,13 +13,16 @@ from datamodules.core.manifest.strings import Strings
 from datamodules.core.schema import datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, NoLabelsError
+from datamodules.imaging.decode.bands import PixelFormat
+from datamodules.imaging.depth import Depth
 from datamodules.imaging.indexable import Indexable
+from datamodules.imaging.labelled.bands import BandsDataModule
 from datamodules.imaging.labelled.classes import UNLABELLED
-from datamodules.imaging.labelled.module import LabelledDataModule
-from datamodules.imaging.labelled.photographs import Depth
 from datamodules.imaging.source import ImageSource, Record
 
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
+_FOR_DATA_DIR = ("exclude", "table", "max_side")
+_FOR_ANY_FILES = ("storage_options", "full_resolution", "hw_decoder_load")
 
 
 def _indexed(samples: Any) -> Indexable | None:
@@ -32,12 +35,17 @@ def _indexed(samples: Any) -> Indexable | None:
 Samples = Annotated[Any, AfterValidator(_indexed)]
 
 
-class _Part(ImageSource):
+class ArrayImages(ImageSource):
     """Some of an indexable's samples, under the manifest's class numbers."""
 
-    def __init__(self, whole: Indexable, records: Manifest, *, held_out: bool) -> None:
+    def __init__(
+        self, whole: Indexable, records: Manifest, pixel_format: PixelFormat | None, *, held_out: bool = False
+    ) -> None:
         self._whole, self._rows, self.labels = whole, records.optional["part"], records.optional["target"]
         self._is_whole = len(records) == len(whole) and not held_out
+        self._format = pixel_format
+        if pixel_format is not None:
+            self.channels, self.dtype = pixel_format.channels, np.dtype(pixel_format.dtype)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -50,11 +58,11 @@ class _Part(ImageSource):
         return self._whole.fingerprint if self._is_whole else super().fingerprint
 
     def read(self, record: int) -> Record:
-        return self._whole.read(self._rows.item(record))
+        return self._whole.read_as(self._rows.item(record), self._format)
 
 
 @datamodule
-class ArrayDataModule(LabelledDataModule):
+class ArrayDataModule(BandsDataModule):
     """While `train` is set, the samples are those of `train`, `val` and `test`, and not files."""
 
     train: Samples = Field(
@@ -72,16 +80,20 @@ class ArrayDataModule(LabelledDataModule):
         given = (source for split in _SPLITS if (source := getattr(self, split)) is not None)
         if self.needs_labels and any((source.labels == UNLABELLED).any() for source in given):
             raise ConfigError("The samples have no targets. Give (image, class index) pairs, or (images, labels).")
-        if self.train is not None and self.exclude is not None:
-            raise ConfigError("exclude names files, and these samples are in none. Leave them out of train.")
+        unused = _FOR_DATA_DIR if getattr(self, "predict_dir", None) else (*_FOR_DATA_DIR, *_FOR_ANY_FILES)
+        for name in () if self.train is None else unused:
+            if getattr(self, name, None):
+                raise ConfigError(f"{name} is for images in files, and those of train are in none. Remove it.")
 
     @property
     def roots(self) -> list[Path]:
         return super().roots if self.train is None else []
 
-    @property
-    def depth(self) -> Depth | None:
-        return super().depth if self.train is None else None
+    def find_depth(self) -> Depth | None:
+        if self.train is None:
+            return super().find_depth()
+        depth: Depth | None = self.train.find_depth(self.bands, may_be_normalised=not self.has_default_statistics)
+        return depth
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, _indexed(value) if name in _SPLITS else value)
@@ -110,4 +122,4 @@ class ArrayDataModule(LabelledDataModule):
             raise NoLabelsError("There is no test data. Set test, or use stage=validate.")
         records = self.records(split)
         whole = getattr(self, records.splits[0] if len(records) else "train")
-        return _Part(whole, records, held_out=self.val is None and split in ("train", "val"))
+        return ArrayImages(whole, records, self.pixel_format, held_out=self.val is None and split in ("train", "val"))

@@ -15,13 +15,14 @@ from datamodules.core.manifest.listing import joined, name_of, parent_of
 from datamodules.core.manifest.roots import Root
 from datamodules.core.manifest.scan import with_validation
 from datamodules.core.manifest.shards import SampleParts
-from datamodules.core.schema import Count, Paths, Share, Whole, datamodule
+from datamodules.core.schema import Count, Paths, Share, datamodule
 from datamodules.core.source import Split
 from datamodules.core.splits.names import folded, splits_of_files
 from datamodules.core.storage import storage
 from datamodules.errors import DataError, NoLabelsError
-from datamodules.imaging.decode.bands import PixelFormat
-from datamodules.imaging.files import IMAGE_ENDINGS, UNREAD
+from datamodules.imaging.depth import Depth
+from datamodules.imaging.files import IMAGE_ENDINGS, UNREAD, images_below
+from datamodules.imaging.labelled.bands import BandsDataModule
 from datamodules.imaging.labelled.label_tables import (
     ANNOTATIONS,
     SOLUTION,
@@ -32,14 +33,13 @@ from datamodules.imaging.labelled.label_tables import (
     read_solution,
 )
 from datamodules.imaging.labelled.layout import FolderTree
-from datamodules.imaging.labelled.module import LabelledDataModule
-from datamodules.imaging.labelled.photographs import Depth, find_depth, spread_over
+from datamodules.imaging.labelled.photographs import find_depth, spread_over
 
 log = logging.getLogger("datamodules")
 
 
 @datamodule
-class FolderDataModule(LabelledDataModule):
+class FolderDataModule(BandsDataModule):
     """`data_dir/{train,val,test}/<class>/`, or class folders alone. The training classes number every split."""
 
     predict_dir: Paths | None = Field(
@@ -60,10 +60,6 @@ class FolderDataModule(LabelledDataModule):
     def jpeg_settings(self) -> tuple[bool, float | None]:
         return self.full_resolution, self.hw_decoder_load
 
-    bands: list[Whole] | None = Field(
-        default=None, min_length=1, description="The pictures' channels to keep, counted from 0. Null: all but alpha."
-    )
-
     def build_manifest(self) -> Manifest:
         """Folders of `val_data_dir` are told from the levels above them by the classes of `data_dir`."""
         roots, val_roots = list(map(Root, self.roots)), list(map(Root, self.val_roots))
@@ -82,7 +78,7 @@ class FolderDataModule(LabelledDataModule):
         if files.is_file:
             raise DataError(f"{files.root} is a file. Unpack it, and give the folder.")
         found.expected, chosen = UNREAD, self.classes or []
-        tree = FolderTree(files, [*chosen, *known])
+        tree = FolderTree(files, [*chosen, *known], every_folder=self.split_policy.rules == 1)
         folders: dict[Split | None, str] = {None: ""} if found.role == "predict" else tree.splits()
         labelled: list[tuple[str, str | None]] = []
         tables = list(filter(is_table, files.files)) if self.needs_labels else []
@@ -98,8 +94,12 @@ class FolderDataModule(LabelledDataModule):
             with found.reading(split):
                 labelled += self._add_images(tree, found, top, split, keep=bool(tables))
             if trains or (found.role == "data" and not found.classes and "train" not in folders):
-                found.classes += files.subfolders(top)
+                found.classes += tree.classes_in(top)
                 tree.know(found.classes)
+        if found.role == "data" and not self.needs_labels:
+            for folder in tree.unlabelled_beside(folders.values()):
+                for path in images_below(files, folder):
+                    found.add(path, key=path.removeprefix(joined(parent_of(folder), "")), split="train")
         for path in tables if found.role != "predict" else ():
             if has_other_labels(files.location(path), labelled):
                 found.fault(_labels_in_table(files, path), labels_only=True, first=True)
@@ -117,7 +117,8 @@ class FolderDataModule(LabelledDataModule):
         )
         by_name = splits_of_files(map(name_of, paths)) if split is None and found.role == "data" else None
         loose = self._loose_labels(tree, found, top, split) if tree.images(top) else {}
-        classes, add, start = {name: name for name in files.subfolders(top)}, found.add, len(prefix)
+        names = files.subfolders(top) if self.needs_labels else tree.classes_in(top)
+        classes, add, start = {name: name for name in names}, found.add, len(prefix)
         kept = []
         for number, path in enumerate(paths):
             key = path[start:]
@@ -159,17 +160,11 @@ class FolderDataModule(LabelledDataModule):
             and len(empty := np.setdiff1d(np.arange(len(manifest.classes)), targets))
         ):
             first = manifest.classes[empty[0]]
-            log.warning("%d class folders have no pictures, such as '%s'. They keep their numbers.", len(empty), first)
+            log.warning("%d class folders are empty, such as '%s'. They keep their numbers.", len(empty), first)
         return manifest
 
-    @property
-    def depth(self) -> Depth | None:
-        if (record := self.trained_on) is not None and record.settings.get("bands") == self.bands:
-            if record.found["depth"] is None:
-                return None
-            (channels, dtype, bands), peak = record.found["depth"]
-            return Depth(PixelFormat(channels, dtype, bands and tuple(bands)), peak)
-        return self.remember("depth", lambda: find_depth(self.decoder, spread_over(self.splits.manifest), self.bands))
+    def find_depth(self) -> Depth | None:
+        return find_depth(self.decoder, spread_over(self.splits.manifest), self.bands)
 
 
 def _wrapped_or_class(files: Listing, folder: str) -> DataError:
@@ -181,8 +176,8 @@ def _wrapped_or_class(files: Listing, folder: str) -> DataError:
 
 def _labels_in_table(files: Listing, path: str) -> DataError:
     return DataError(
-        f"{files.location(path)} seems to hold the images' labels, and only class folders are read. Sort the images "
-        f"into a folder for each class or, if the folders are the classes, set {exclude_setting(path)}."
+        f"{files.location(path)} seems to hold the images' labels, and only class folders are read. Read it with "
+        f"the dataset 'table' or, if the folders are the classes, set {exclude_setting(path)}."
     )
 
 

@@ -22,10 +22,13 @@ _SAMPLED_ROWS = 4000
 _TEXT_TABLES = (".csv", ".tsv", ".jsonl")
 _TABLES = (*_TEXT_TABLES, *TABLES)
 _LABEL_WORDS = re.compile("label|class|categor|target|ground.?truth|solution", re.IGNORECASE)
-_NOT_LABELS = re.compile(
-    r"width|height|size|channels?|format|split|set|fold|partition|usage|licen[cs]e|author|source|url|[xywh]\d?|"
-    r"[xy]_?(min|max)"
+_ABOUT_THE_FILE = frozenset(  # A column with one of these words says how an image was made, and not what it shows.
+    "width height size channel format resolution dpi exif bytes hash md checksum split set fold partition usage "  # noqa: SIM905
+    "license licence copyright rights credit attribution author photographer creator owner uploader user annotator "
+    "contributor source url link camera lens iso exposure aperture focal flash date time timestamp datetime created "
+    "modified taken latitude longitude lat lon gps note comment".split()
 )
+_BOX = re.compile(r"[xywh]\d?|[xy]_?(min|max)")
 
 
 def image_id(name: str) -> str:
@@ -74,6 +77,12 @@ def _sampled_rows(path: Path) -> list[list[str]]:
     return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator)]
 
 
+def _describes_the_file(column: str) -> bool:
+    words = re.findall(r"[a-z]+", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column)))
+    words += [word.removesuffix("s") for word in words]
+    return bool(_BOX.fullmatch(folded(column))) or not _ABOUT_THE_FILE.isdisjoint(words)
+
+
 def has_other_labels(path: Path, images: Iterable[tuple[str, str | None]]) -> bool:
     """Whether a table labels these images, and no column agrees with the classes that their folders give."""
     rows: list[list[str]] = []
@@ -110,6 +119,6 @@ def has_other_labels(path: Path, images: Iterable[tuple[str, str | None]]) -> bo
         by_name = all(cell in {folded(n or "") for n in own} for cell, own in zip(cells, classes, strict=True))
         if by_name or 1 < len(pairs) == len({cell for cell, _ in pairs}) == len({label for _, label in pairs}):
             return False
-        categorical = 1 < len(set(cells)) <= len(cells) / 2 and not _NOT_LABELS.fullmatch(folded(header[at]))
+        categorical = 1 < len(set(cells)) <= len(cells) / 2 and not _describes_the_file(header[at])
         differs |= categorical or bool(_LABEL_WORDS.search(header[at]))
     return differs

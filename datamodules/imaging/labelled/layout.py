@@ -1,7 +1,7 @@
 """Telling, among a dataset's folders, which are splits and which are classes. What could be either is refused."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 
 from datamodules.core.manifest import Listing
@@ -16,13 +16,23 @@ KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
 _DEEPEST = 3
 _PART = re.compile(r"(images?|imgs?|part|shard|batch|chunk)[-_ ]?\d+", re.IGNORECASE)
 _ALSO_CLASSES = ("train", "training", "valid")  # Everyday words: a train is a vehicle.
+_UNLABELLED = re.compile(r"(un|not?[-_ ]?)label(l?ed|s)?([-_ ]?(images|data|set))?[-_ ]?\d*", re.IGNORECASE)
+_WORK_FOLDERS = re.compile(
+    r"(lightning_)?logs|docs|checkpoints|ckpts|outputs|results|runs|wandb|mlruns|tensorboard|cache|te?mp|scripts|src|"
+    r"notebooks|annotations|labels|metadata",
+    re.IGNORECASE,
+)
+_THUMBNAILS = ("thumbs.db", "desktop.ini")
 
 
 class FolderTree:
-    """A listing's folders and their images. `classes` are names that are known to be classes."""
+    """A listing's folders and their images. `classes` are names that are known to be classes.
 
-    def __init__(self, files: Listing, classes: Collection[str]) -> None:
-        self.files, self._classes = files, set(map(folded, classes))
+    With `every_folder`, any folder among the classes is one, as it was for the checkpoints of release 0.1.0.
+    """
+
+    def __init__(self, files: Listing, classes: Collection[str], *, every_folder: bool = False) -> None:
+        self.files, self._classes, self._every_folder = files, set(map(folded, classes)), every_folder
         self.images = cache(lambda folder: images_in(files, folder))
 
     def know(self, classes: Collection[str]) -> None:
@@ -30,6 +40,28 @@ class FolderTree:
 
     def _has_images(self, folder: str) -> bool:
         return any(map(self.images, self.files.folders(folder)))
+
+    def _is_unlabelled(self, name: str) -> bool:
+        """Whether a folder's name says that its images have no class, as COCO's `unlabeled2017` does."""
+        return bool(_UNLABELLED.fullmatch(name)) and folded(name) not in self._classes and not self._every_folder
+
+    def _is_class(self, folder: str) -> bool:
+        """A folder without images is a class only if it is empty, and is not named as a project's own folders are."""
+        name = name_of(folder)
+        if self._every_folder or folded(name) in self._classes:
+            return True
+        if self._has_images(folder):
+            return not self._is_unlabelled(name)
+        is_empty = all(name_of(path).lower() in _THUMBNAILS for path in self.files.below(folder))
+        return is_empty and not _WORK_FOLDERS.fullmatch(name) and not self._is_unlabelled(name)
+
+    def classes_in(self, top: str) -> list[str]:
+        return [name for name in self.files.subfolders(top) if self._is_class(joined(top, name))]
+
+    def unlabelled_beside(self, splits: Iterable[str]) -> list[str]:
+        """The folders of unlabelled images that lie beside these folders of splits."""
+        parents = {parent_of(folder) for folder in splits if folder}
+        return [joined(at, name) for at in parents for name in self.files.subfolders(at) if self._is_unlabelled(name)]
 
     def _only(self, folder: str) -> str | None:
         """The folder in `folder` that has all its images."""
@@ -43,14 +75,15 @@ class FolderTree:
 
     def _all_splits(self, folder: str) -> dict[str, Split]:
         """The folders of images in `folder`, if each is named after a split, as `train_aug` and `test_orig` are."""
-        names = [name for name in self.files.subfolders(folder) if self._has_images(joined(folder, name))]
+        labelled = (name for name in self.files.subfolders(folder) if not self._is_unlabelled(name))
+        names = [name for name in labelled if self._has_images(joined(folder, name))]
         certain = sibling_splits(names)[0]
         return certain if len(certain) == len(names) else {}
 
     def _splits_in(self, folder: str) -> dict[Split, str]:
         """The splits directly in `folder`."""
         files = self.files
-        names = files.subfolders(folder)
+        names = [name for name in files.subfolders(folder) if not self._is_unlabelled(name)]
         named = self._all_splits(folder) | paired_splits(names)
         nested = [name for name in named if files.subfolders(joined(folder, name))]
         named = {name: split for name, split in named.items() if folded(name) not in self._classes or name in nested}
@@ -103,9 +136,14 @@ class FolderTree:
         return found
 
     def not_classes(self, top: str) -> DataError | None:
-        """The error for folders that are parts or versions of one dataset, and so seem to be no classes."""
+        """The error for folders that seem to be no classes, such as the parts or the versions of one dataset."""
         files = self.files
         folders = [path for name in files.subfolders(top) if self._has_images(path := joined(top, name))]
+        if unlabelled := next((folder for folder in folders if self._is_unlabelled(name_of(folder))), None):
+            return DataError(
+                f"{files.location(unlabelled)} is named as if its images had no class. Set "
+                f"{exclude_setting(unlabelled)} or, if it is a class, list all the classes in classes."
+            )
         if len(folders) < 2:
             return None
         inner = {name for name in files.subfolders(folders[0]) if any(map(str.isalpha, name))}

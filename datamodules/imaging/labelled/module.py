@@ -1,7 +1,7 @@
 """What the families whose labels belong to whole pictures share: classes, sampling by class, and drawing."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -12,6 +12,7 @@ from pydantic import Field
 
 from datamodules.core.manifest.table import Fault, Manifest
 from datamodules.core.order.samplers import Sampler
+from datamodules.core.order.steps import AFTER_TRAINING
 from datamodules.core.order.weighted import Repeated, Weighted, Weights
 from datamodules.core.schema import Count, Positive, datamodule, primitive
 from datamodules.core.source import Split
@@ -22,6 +23,8 @@ from datamodules.imaging.augment.depth import in_range
 from datamodules.imaging.augment.effects import RandomSolarize
 from datamodules.imaging.augment.fields import Factor
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD, Normalization, Recipe
+from datamodules.imaging.decode.bands import PixelFormat
+from datamodules.imaging.depth import Depth
 from datamodules.imaging.eval_config import eval_config
 from datamodules.imaging.labelled.classes import (
     UNLABELLED,
@@ -32,7 +35,7 @@ from datamodules.imaging.labelled.classes import (
     numbered,
     only_classes,
 )
-from datamodules.imaging.labelled.photographs import Depth, Photographs
+from datamodules.imaging.labelled.photographs import Photographs
 from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.source import ImageSource, white
 
@@ -60,10 +63,10 @@ class LabelledDataModule(ImageDataModule):
     num_classes: Count | None = Field(default=None, description="Null: as many as the data has.")
     mean: Mean = Field(default=IMAGENET_MEAN, description="One number or one for each channel, on the 0 to 1 scale.")
     std: Std = Field(default=IMAGENET_STD, description="One number or one for each channel, on the 0 to 1 scale.")
-    max_value: Positive | None = Field(
+    max_value: Positive | Literal["auto"] | None = Field(
         default=None,
-        description="The stored value that is 1 on that scale. Null: 255, 65535 or, for floats, 1; but with the "
-        "default `mean` and `std`, the top of the range that deeper images use, such as 4095.",
+        description="The stored value that is 1 on that scale. `auto`: the top of the range that the images use, such "
+        "as 4095. Null: that too with the default `mean` and `std`, and otherwise 255, 65535 or, for floats, 1.",
     )
     sampler: Literal["random", "balanced", "repeated-aug"] = Field(
         default="random",
@@ -114,8 +117,7 @@ class LabelledDataModule(ImageDataModule):
         return self.photographs(self.records(split))
 
     def photographs(self, records: Manifest) -> Photographs:
-        pixel_format = None if self.depth is None else self.depth.format
-        return Photographs(records, self.decoder, getattr(self, "max_side", None), pixel_format)
+        return Photographs(records, self.decoder, getattr(self, "max_side", None), self.pixel_format)
 
     @property
     def class_count(self) -> int:
@@ -131,14 +133,31 @@ class LabelledDataModule(ImageDataModule):
         return None
 
     @property
-    def _has_default_statistics(self) -> bool:
+    def pixel_format(self) -> PixelFormat | None:
+        return None if self.depth is None else self.depth.format
+
+    @property
+    def has_default_statistics(self) -> bool:
         return (self.mean, self.std) == (IMAGENET_MEAN, IMAGENET_STD)
 
-    def _white_level(self) -> float | None:
-        """`max_value`, or what stands for it. None: the type's white."""
-        if self.max_value is None and self._has_default_statistics and self.depth is not None:
-            return self.depth.peak
+    @property
+    def given_white(self) -> float | None:
+        """`max_value` as a number. None: the type's white."""
+        if self.max_value == "auto":
+            return None if self.depth is None else self.depth.peak
         return self.max_value
+
+    def _white_level(self) -> float | None:
+        """The stored value that is 1 for `mean` and `std`. None: the type's white."""
+        if self.max_value is None and self.has_default_statistics and self.depth is not None:
+            return self.depth.peak
+        return self.given_white
+
+    def use_defaults(self, values: Mapping[str, Any]) -> None:
+        """A model's `max_value=auto` belongs to its own statistics, and not to those that the user has set."""
+        if values.get("max_value") == "auto" and not self._chosen.isdisjoint(("mean", "std")):
+            values = {name: value for name, value in values.items() if name != "max_value"}
+        super().use_defaults(values)
 
     def normalization(self, source: ImageSource) -> Normalization:
         """With other than three bands, the default `mean` and `std` are the averages of ImageNet's."""
@@ -161,16 +180,16 @@ class LabelledDataModule(ImageDataModule):
                     f"{type(operation).__name__} is for 8-bit images, and these are {np.dtype(source.dtype)}. "
                     f"Set {setting}, also in any views or schedule."
                 )
-        return partial(in_range, recipes, (self.max_value or self.depth.peak) / white(source.dtype))
+        return partial(in_range, recipes, (self.given_white or self.depth.peak) / white(source.dtype))
 
     def channel_arguments(self) -> dict[str, int]:
         """What a reference model needs to know of images that are not RGB."""
         return {} if self.depth is None else {"channels": self.depth.format.channels}
 
-    def config_of(self, source: ImageSource) -> dict[str, Any]:
+    def config_of(self, source: ImageSource, epoch: int = AFTER_TRAINING) -> dict[str, Any]:
         """The evaluation preprocessing of such images, as plain values."""
         stored = {name: primitive(getattr(self, name, None)) for name in ("bands", "max_side")}
-        return eval_config(self, source, self._white_level()) | stored
+        return eval_config(self, source, self._white_level(), epoch) | stored
 
     def describe_inputs(self) -> dict[str, Any]:
         return {

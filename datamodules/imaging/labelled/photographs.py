@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,20 +10,10 @@ from datamodules.core.manifest import Manifest
 from datamodules.errors import DataError
 from datamodules.imaging.decode import Decoder
 from datamodules.imaging.decode.bands import PixelFormat
-from datamodules.imaging.decode.decoder import ManyPhotographs, Outline, common_format
+from datamodules.imaging.decode.decoder import ManyPhotographs, Outline
+from datamodules.imaging.depth import Depth, format_for, spread
 from datamodules.imaging.render.resize import whole, within
-from datamodules.imaging.source import FileSource, Pixels, Record, white
-
-_SAMPLED = 32
-_SENSOR_RANGES = [(1 << bits) - 1 for bits in (8, 10, 12, 14, 16)]
-
-
-class Depth(NamedTuple):
-    """How a dataset that is not of 8-bit photographs is read."""
-
-    format: PixelFormat
-    peak: float
-    """The top of the range that its values use, such as 4095 for 12 bits."""
+from datamodules.imaging.source import FileSource, Pixels, Record
 
 
 def _bands(decoder: Decoder, path: str, pixel_format: PixelFormat) -> Pixels:
@@ -48,26 +37,18 @@ def find_depth(decoder: Decoder, locations: Sequence[str], bands: Sequence[int] 
             outlines[path] = outline._replace(channels=outline.channels - outline.alpha)
     if not outlines:
         return None
-    channels, dtype = common_format(outlines, any_channels=bands is not None)
-    if bands is None:
-        pixel_format = PixelFormat(3 if channels == 1 else channels, dtype)
-    else:
-        pixel_format = PixelFormat(len(bands), dtype, tuple(bands))
-    highest = 0.0
-    for path in outlines if dtype != "uint8" else ():
+    pixel_format, highest = format_for(outlines, bands), 0.0
+    for path in outlines if pixel_format.dtype != "uint8" else ():
         with suppress(DataError):
             highest = max(highest, float(_bands(decoder, path, pixel_format).max()))
-    if dtype == "float32" and highest < 2:  # Reflectances and resampled floats overshoot 1 a little.
-        return Depth(pixel_format, 1.0)
-    peak = next((top for top in _SENSOR_RANGES if top >= highest), highest)
-    return Depth(pixel_format, peak if dtype == "float32" else min(peak, white(dtype)))
+    return Depth.up_to(pixel_format, highest)
 
 
 def spread_over(manifest: Manifest) -> list[str]:
     """A few of the training files, or of any if there are none."""
     rows = manifest.rows_of("train", None)
     rows = rows if len(rows) else np.arange(len(manifest))
-    return [manifest.locations[row] for row in rows[:: len(rows) // _SAMPLED + 1].tolist()]
+    return [manifest.locations[rows.item(at)] for at in spread(len(rows))]
 
 
 class Photographs(FileSource):

@@ -33,6 +33,7 @@ from datamodules.imaging.labelled.table.rows import Columns, RowRule
 from datamodules.imaging.labelled.table.targets import in_order
 
 log = logging.getLogger("datamodules")
+_FOR_TABLES = ("path_column", "target_columns", "group_column", "split_column", "skip_unlisted")
 
 
 def _path_or_frame(value: Any) -> Any:
@@ -60,9 +61,8 @@ class TabularDataModule(FolderDataModule):
     split_column: str | None = Field(
         default=None, description="The column that says train, val or test. Null: one that plainly does, if any."
     )
-    skip_unlisted: bool | None = Field(
-        default=None,
-        description="Leave out images that no row names, in place of an error. Null: only if `table` is a DataFrame.",
+    skip_unlisted: bool = Field(
+        default=False, description="Leave out the images that no row names, as after filtering a table."
     )
 
     @model_validator(mode="before")
@@ -79,9 +79,9 @@ class TabularDataModule(FolderDataModule):
         super().__post_init__()
         if self.table is not None and isinstance(self.data_dir, list) and len(self.data_dir) > 1:
             raise ConfigError("With table, data_dir is one folder. Give the folder that holds all the images.")
-        for name in () if self.reads_table else ("path_column", "target_columns", "group_column", "split_column"):
-            if getattr(self, name) is not None:
-                raise ConfigError(f"{name} names a column, so set table too.")
+        for name in () if self.reads_table else _FOR_TABLES:
+            if getattr(self, name):
+                raise ConfigError(f"{name} is about a table of images, so set table too.")
 
     @property
     def reads_table(self) -> bool:
@@ -92,10 +92,15 @@ class TabularDataModule(FolderDataModule):
 
     # Finding the tables and their rows.
 
+    @property
+    def _columns(self) -> Columns:
+        targets = [self.target_columns] if isinstance(self.target_columns, str) else self.target_columns
+        return Columns(self.path_column, targets, self.group_column, self.split_column)
+
     def _tables(self, files: Listing, found: ManifestBuilder) -> Iterator[tuple[Table, str, Split | None]]:
         """Each table with its folder and its split. Those named `val` and `test` come with the one named `train`."""
-        targets = [self.target_columns] if isinstance(self.target_columns, str) else self.target_columns or []
-        known = list(filter(None, [self.path_column, self.group_column, self.split_column, *targets]))
+        named = self._columns
+        known = list(filter(None, [named.path, named.group, named.split, *(named.targets or ())]))
         given = self.table if found.role == "data" else None
         paths = [path for path in files.below("", ENDINGS) if "submission" not in name_of(path).lower()]
         if isinstance(given, Table):
@@ -110,8 +115,8 @@ class TabularDataModule(FolderDataModule):
             if (path := inner_path(place, files.base)) is None:
                 yield read_columns(place, known), "", None
                 return
-            named = _by_split([path, *(other for other in paths if other.endswith(place.suffix))])
-            chosen = named if named.get(path) == "train" else {path: None}
+            splits = _by_split([path, *(other for other in paths if other.endswith(place.suffix))])
+            chosen = splits if splits.get(path) == "train" else {path: None}
         for path, split in sorted(chosen.items(), key=lambda each: each[1] not in ("train", None)):
             found.use(path)
             yield read_columns(files.location(path), known), parent_of(path), split
@@ -121,12 +126,10 @@ class TabularDataModule(FolderDataModule):
             return super().find_records(files, found)
         if files.is_file:
             raise DataError(f"{files.root} is a file. Give the images' folder as data_dir, and the table as table.")
-        found.expected = "No row of the table names it. skip_unlisted=true leaves out all such images."
+        found.expected = "No row of the table names it. If you have filtered the table, set skip_unlisted=true."
         images = images_below(files)
-        targets = [self.target_columns] if isinstance(self.target_columns, str) else self.target_columns
-        named = Columns(self.path_column, targets, self.group_column, self.split_column)
         finder = ImageFinder(files, images)
-        rule = RowRule(files, found, finder, named, self.target_kind, self.classes or (), self.needs_labels)
+        rule = RowRule(files, found, finder, self._columns, self.target_kind, self.classes or (), self.needs_labels)
         for table, folder, split in self._tables(files, found):
             rule.add(table, folder, split)
         for error, split in rule.missing:
@@ -145,8 +148,7 @@ class TabularDataModule(FolderDataModule):
                 found.add(path, split="test", fault=error if self.needs_labels else None)
             else:
                 others.append(path)
-        if others and (isinstance(self.table, Table) if self.skip_unlisted is None else self.skip_unlisted):
-            log.warning("Left out %d images that no row names, such as %s.", len(others), files.location(others[0]))
+        if self.skip_unlisted:
             found.leave_out(others, "in no row of the table")
 
     # Targets.

@@ -59,6 +59,8 @@ class ImageFinder:
             found = [path for path in found if f"/{folded(parent_of(path))}".endswith(f"/{folded(parent_of(cell))}")]
         if name != _without_ending(name):  # Another format is another file.
             found = [path for path in found if path.lower().endswith(name[name.rindex(".") :].lower())]
+        if re.match(r"0\d", stem := folded(_without_ending(name))):  # `007` is not `7`.
+            found = [path for path in found if folded(_without_ending(name_of(path))) == stem]
         if len(found) > 1:
             found = [path for path in found if name in (name_of(path), _without_ending(name_of(path)))] or found
             found = [path for path in found if path.startswith(joined(folder, ""))] or found

@@ -24,7 +24,7 @@ class MissingTarget(ValueError):
 @lru_cache(1 << 16)
 def _whole(cell: str) -> str:
     """pandas writes 3 as `3.0` once its column has a gap."""
-    return found[1] if (found := re.fullmatch(r"(-?\d+)\.0+", cell)) else cell
+    return found[1] if (found := re.fullmatch(r"(0|-?[1-9]\d*)\.0+", cell)) else cell
 
 
 def flag_of(cell: str) -> bool | None:
