@@ -17,7 +17,7 @@ from datamodules.core.order.steps import AFTER_TRAINING
 from datamodules.core.schema import Count, datamodule, primitive
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError
-from datamodules.imaging.augment.fields import changed, pair
+from datamodules.imaging.augment.fields import Augmentation, changed, pair
 from datamodules.imaging.augment.recipe import Recipe
 from datamodules.imaging.batch import Batch, IndexedBatch, make_batch
 from datamodules.imaging.labelled.module import LabelledDataModule
@@ -101,6 +101,16 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
     def own_transform(self, split: Split) -> Callable[..., Any] | None:
         chain = self._chains.get(split == "train")
         return super().own_transform(split) if chain is None else chain.transform
+
+    def replaced_fields(self) -> dict[str, list[str]]:
+        replaced, evaluation = super().replaced_fields(), ["val_crop", "full_crop"]
+        recipe = [*Augmentation.__dataclass_fields__, *evaluation, "crop_padding", "mean", "std"]
+        if self.noaugment:
+            mixing = ["mixup_alpha", "cutmix_alpha", "label_smoothing"]
+            return replaced | {"noaugment": [*recipe, *mixing, "transforms", "val_transforms"]}
+        if self.transforms is not None:
+            return replaced | {"transforms": recipe}
+        return replaced if self.val_transforms is None else replaced | {"val_transforms": evaluation}
 
     def use_defaults(self, values: Mapping[str, Any]) -> None:
         """Leaves out a default that would override what the user has set."""

@@ -79,7 +79,12 @@ def _ends_in_alpha(images: Sequence[Pixels]) -> bool:
     """Whether a fourth channel is opacity, which is more often full than partial. A band such as infrared is not."""
     fourth = [pixels[:, :, 3] for pixels in images if pixels.shape[2] == 4]
     opaque = sum(np.count_nonzero(values == 255) for values in fourth)
-    return opaque > sum(map(np.count_nonzero, fourth)) - opaque
+    return bool(opaque > sum(map(np.count_nonzero, fourth)) - opaque)
+
+
+def _outline(pixels: Pixels) -> Outline:
+    height, width, channels = pixels.shape
+    return Outline(height, width, channels, pixels.dtype, orientation=1)
 
 
 def depth_of(images: Mapping[str, Pixels], bands: Sequence[int] | None, *, may_be_normalised: bool) -> Depth | None:
@@ -90,7 +95,7 @@ def depth_of(images: Mapping[str, Pixels], bands: Sequence[int] | None, *, may_b
         is_photograph = not channels or (channels == {4} and _ends_in_alpha(list(images.values())))
         if not images or (bands is None and is_photograph):
             return None
-    outlines = {name: Outline(*pixels.shape[:2], pixels.shape[2], pixels.dtype, 1) for name, pixels in images.items()}
+    outlines = {name: _outline(pixels) for name, pixels in images.items()}
     pixel_format, lowest, highest, darkest = format_for(outlines, bands), 0.0, 0.0, ""
     for name, pixels in images.items():
         with suppress(DataError):  # It is reported when its batch is read.

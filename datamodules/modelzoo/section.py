@@ -100,6 +100,8 @@ class Section(NamedTuple):
 
 def _adapt_tokens(name: str, settings: dict[str, Any], model: Mapping[str, Any]) -> None:
     settings.pop("mixed_precision", None)
+    if name == "dummy" and settings.get("data_dir") != "demo":  # ModelZoo's dummy processors ignore it.
+        settings.pop("data_dir", None)
     if "mixture" in settings:
         settings.pop("data_subset", None)
     if name == "gpt_hdf5" and model.get("vocab_size"):

@@ -112,3 +112,12 @@ def test_noaugment_only_resizes():
 def test_a_faulty_entry_is_named(entry, message):
     with pytest.raises(ValueError, match=message):
         _validated(transforms=[entry])
+
+
+def test_fields_that_a_list_replaces_are_reported_once(caplog):
+    entries = [{"name": "resize", "size": [8, 8]}]
+    module = repeated(np.zeros((8, 8, 3), np.uint8), 2, transforms=entries, rotation=10, mean=0.5)
+    module.setup("fit")
+    assert caplog.messages == [
+        "transforms is set, and takes the place of min_area, aspect_ratio, hflip_prob, rotation, mean, std."
+    ]

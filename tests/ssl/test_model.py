@@ -45,6 +45,8 @@ def _rank(rank, folder):
     if rank == 0:
         alone = [model.eval().predict_step(batch) for batch in module.predict_dataloader().shard(0, 1)]
         np.save(folder / "alone.npy", torch.cat(alone).detach())
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 
 
 def test_uneven_ranks_train_and_write_one_embedding_for_each_file(tmp_path):

@@ -126,7 +126,8 @@ def _choose_length(config: Config, data: Any, batches: int) -> None:
     """A schedule needs an end, and Lightning's 1,000 epochs suit no dataset."""
     settings = config["trainer"]
     if config["stage"] == "fit" and all(settings.get(key) is None for key in LENGTH):
-        epochs = min(-(-_ENOUGH_BATCHES // max(batches, 1)), _MOST_EPOCHS)
+        most = getattr(find(config["model"][TARGET], "model"), "most_epochs", _MOST_EPOCHS)
+        epochs = min(-(-_ENOUGH_BATCHES // max(batches, 1)), most)
         epochs = data.demo_epochs if isinstance(data, DataModule) and data.data_dir == DEMO else epochs
         config.fill("trainer", {"max_epochs": max(epochs, settings.get("min_epochs") or 0)})
 

@@ -81,8 +81,8 @@ class ArrayDataModule(BandsDataModule):
         if self.needs_labels and any((source.labels == UNLABELLED).any() for source in given):
             raise ConfigError("The samples have no targets. Give (image, class index) pairs, or (images, labels).")
         unused = _FOR_DATA_DIR if getattr(self, "predict_dir", None) else (*_FOR_DATA_DIR, *_FOR_ANY_FILES)
-        for name in () if self.train is None else unused:
-            if getattr(self, name, None):
+        for name in unused:
+            if self.train is not None and getattr(self, name, None):
                 raise ConfigError(f"{name} is for images in files, and those of train are in none. Remove it.")
 
     @property

@@ -1,6 +1,7 @@
 """What the families whose labels belong to whole pictures share: classes, sampling by class, and drawing."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -8,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic_core import ArgsKwargs
 
 from datamodules.core.manifest.table import Fault, Manifest
 from datamodules.core.order.samplers import Sampler
@@ -21,7 +23,7 @@ from datamodules.hints import did_you_mean
 from datamodules.imaging.augment.auto_augment import RandAugment, TrivialAugment
 from datamodules.imaging.augment.depth import in_range
 from datamodules.imaging.augment.effects import RandomSolarize
-from datamodules.imaging.augment.fields import Factor
+from datamodules.imaging.augment.fields import Augmentation, Factor
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD, Normalization, Recipe
 from datamodules.imaging.decode.bands import PixelFormat
 from datamodules.imaging.depth import Depth
@@ -42,6 +44,7 @@ from datamodules.imaging.source import ImageSource, white
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+log = logging.getLogger("datamodules")
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 Mean = _Finite | tuple[_Finite, ...]
 Std = Positive | tuple[Positive, ...]
@@ -79,6 +82,24 @@ class LabelledDataModule(ImageDataModule):
     sample_weights: list[Factor] | None = Field(
         default=None, description="How often each training sample trains, relative to the others of its class."
     )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _report_replaced(cls, arguments: Any, construct: Any) -> Any:
+        """Presets and params files hold a recipe that the user may then replace, so that cannot be an error."""
+        module, fields = construct(arguments), cls.__pydantic_fields__  # type: ignore[attr-defined]
+        given = arguments.kwargs or {} if isinstance(arguments, ArgsKwargs) else {}
+        if 2 * len(given) < len(fields):  # Otherwise it is a snapshot or a saved config, which was reported before.
+            for setting, names in module.replaced_fields().items():
+                if idle := [name for name in names if name in given and vars(module)[name] != fields[name].default]:
+                    log.warning("%s is set, and takes the place of %s.", setting, ", ".join(idle))
+        return module
+
+    def replaced_fields(self) -> dict[str, list[str]]:
+        """Each setting that now takes the place of other fields, and those fields."""
+        training = [name for name in Augmentation.__dataclass_fields__ if name != "interpolation"]
+        replaced = {"transform": [*training, "views", "crop_padding"], "val_transform": ["val_crop", "full_crop"]}
+        return {setting: names for setting, names in replaced.items() if getattr(self, setting) is not None}
 
     @property
     def class_names(self) -> list[str]:
