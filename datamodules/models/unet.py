@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from datamodules.errors import ConfigError
+from datamodules.models.weights import ImageModel
 
 _LOSSES = ("ssce", "ssce_dice", "bce", "multilabel_bce")
 
@@ -26,7 +26,7 @@ def _enlarged(features: Tensor, like: Tensor) -> Tensor:
     return F.interpolate(features, like.shape[2:], mode="bilinear" if like.ndim == 4 else "trilinear")
 
 
-class UNet(LightningModule):
+class UNet(ImageModel):
     """Its top level works at half resolution, so that whole street scenes fit in memory.
 
     `loss` names the target's format, as on the DataModule. `eval_ignore_classes` are trained but not scored.

@@ -15,6 +15,9 @@ from datamodules.imaging.source import ImageSource
 from datamodules.segmentation.samples.pairs import Pairs
 from datamodules.segmentation.samples.patches import pictures_of
 
+NEEDED_BY = {"patch_grid": "crop_shape", "patches_per_image": "crop_shape", "max_image_shape": "image_shape"}
+"""For some fields of 2-D modules, the field without which they would do nothing."""
+
 
 def _are_placeholders(names: Sequence[str]) -> bool:
     return list(names) == ["background", "foreground"] or all(re.fullmatch(r"class \d+", name) for name in names)
@@ -53,6 +56,12 @@ class MaskCheckpointing(DataModule):
         super().follow_checkpoint(record, stage)
         if record is not None and record == self.trained_on and self.predicts_new_files and stage in ("predict", None):
             self.use_defaults({"num_classes": record.num_classes, "class_names": record.class_names})
+
+    def _settings_from(self, record: ModelInputs) -> dict[str, Any]:
+        """Without the defaults of the checkpoint's dataset that did nothing there, which another one would refuse."""
+        settings = super()._settings_from(record)
+        final = settings | {name: vars(self)[name] for name in self._chosen & settings.keys()}
+        return {name: value for name, value in settings.items() if final.get(NEEDED_BY.get(name, ""), True)}
 
     def new_pairs(self: Any, rows: Sequence[tuple[str, ...]]) -> Pairs:
         """Image files without masks, read as the checkpoint's training images were."""

@@ -15,13 +15,16 @@ from datamodules.core.schema import Count, Positive, Share, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError
 from datamodules.imaging.augment.color import ColorJitter
+from datamodules.imaging.augment.depth import InRange, used_range
 from datamodules.imaging.augment.geometric import RandomCrop, RandomFlip, RandomTurn
 from datamodules.imaging.augment.recipe import Normalization, Recipe
 from datamodules.imaging.batch import Batch, IndexedBatch, make_batch
+from datamodules.imaging.decode.bands import is_gap_mark
 from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.render.job import Rendered, Rendering
 from datamodules.imaging.source import ImageSource, Pixels, white
 from datamodules.segmentation.base import EmptyIsNull, SegmentationBase
+from datamodules.segmentation.checkpointing import NEEDED_BY
 from datamodules.segmentation.results.export import export_hdf5
 from datamodules.segmentation.results.stitcher import Stitcher
 from datamodules.segmentation.results.untransform import Untransform
@@ -98,6 +101,10 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
             raise ConfigError(f"scale_range must be [smallest, largest], not {list(self.scale_range)}.")
         if self.rotation and self.transform is not None:
             raise ConfigError("transform replaces the module's augmentation. Rotate in it, not with rotation.")
+        for name, needed in NEEDED_BY.items():
+            value, default = getattr(self, name), self.__pydantic_fields__[name].default  # type: ignore[attr-defined]
+            if value and value != default and getattr(self, needed) is None:
+                raise ConfigError(f"{name} has no effect without {needed}. Set {needed} too, or remove {name}.")
         self.require_patches(cropped=self.crop_shape is not None, grid=self.crop_shape is not None and self.patch_grid)
 
     def setup(self, stage: str | None = None) -> None:
@@ -123,12 +130,13 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
 
     def image_format(self, channels: int, dtype: str = "uint8", bands: tuple[int, ...] | None = None) -> ImageFormat:
         """What the fields make of pictures that are stored so."""
+        marks_gaps = self._standardises and dtype == "float32"
         if self.image_shape is None:
-            return ImageFormat(channels, dtype=dtype, bands=bands)
+            return ImageFormat(channels, dtype=dtype, bands=bands, marks_gaps=marks_gaps)
         wanted = (*self.image_shape, channels)[2]
         if wanted != channels and {wanted, channels} != {1, 3}:
             raise ConfigError(f"image_shape is [H, W, C] and asks for {wanted} channels; the pictures have {channels}.")
-        return ImageFormat(wanted, self.image_shape[:2], self.max_image_shape, dtype, bands)
+        return ImageFormat(wanted, self.image_shape[:2], self.max_image_shape, dtype, bands, marks_gaps)
 
     # Samples.
 
@@ -226,17 +234,29 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
             ranges = [*((1 - spread, 1 + spread) for spread in spreads), (-360 * hue, 360 * hue)]
             extras = tuple(step for step in extras if not isinstance(step, ColorJitter))
             extras += (ColorJitter(1.0, *ranges),) if any(spreads) or hue else ()
+        if source.dtype != np.uint8 and any(isinstance(step, ColorJitter) for step in extras):
+            in_range: Recipe = (InRange(self._used_share(source)),)
+        else:
+            in_range = ()
         crop = RandomCrop(self._crop, self.scale_range or (1.0, 1.0))
         if (foreground := self.foreground()) is not None:
             crop = ForegroundCrop(crop.shape, crop.scale, source=source, foreground=foreground)
         fill = float(np.median(self._normalization(source).fill.astype(np.float64)))
         turn = (RotateWithMask(self.rotation, fill, self._mask_fill),) if self.rotation else ()
-        return (crop, *extras, *padding, *turn)
+        return (crop, *extras, *padding, *turn, *in_range)
+
+    def _used_share(self, source: ImageSource) -> float:
+        """Contrast varies about the middle of the range that pictures use. The type's own could make them all black."""
+        if source.dtype == np.float32:  # An offset would hide the gaps' marks, and standardising takes it away again.
+            return 0.0 if self._standardises else 1.0
+        if not isinstance(pairs := pictures_of(source), Pairs):
+            return 1.0
+        return used_range(self.remember("brightest", pairs.brightest), source.dtype) / white(source.dtype)
 
     def _collate(self, source: ImageSource, split: Split, parts: Rendered) -> Batch | IndexedBatch:
         image = parts.views[0]
         if self._standardises:
-            _standardise(image, self._unpadded_sizes(source, split, parts))
+            _standardise(image, self._unpadded_sizes(source, split, parts), has_marks=source.dtype == np.float32)
         if split == "train" and self.augment_data == "modelzoo":
             for picture, draw in zip(image, parts.step.draws("brightness").uniform().tolist(), strict=True):
                 if draw < 0.5:
@@ -293,10 +313,15 @@ def _extremes(shapes: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
     return {max(shapes, key=measure) for measure in measures if shapes}
 
 
-def _standardise(image: torch.Tensor, sizes: Sequence[Sequence[int]]) -> None:
-    """In place, over each sample's channels together. What lies beyond its size stays out of it, and becomes 0."""
+def _standardise(image: torch.Tensor, sizes: Sequence[Sequence[int]], *, has_marks: bool) -> None:
+    """In place, over each sample's channels together. Padding and missing values stay out of it, and become 0."""
     for picture, (height, width) in zip(image, sizes, strict=True):
         inside = picture[:, :height, :width]
-        spread, centre = torch.std_mean(inside, correction=min(inside.numel() - 1, 1))
-        inside.sub_(centre).div_(spread.where(spread > 0, 1))
+        gaps = is_gap_mark(inside) if has_marks else None
+        known = inside if gaps is None or not gaps.any() else inside[~gaps]
+        if known.numel():
+            spread, centre = torch.std_mean(known, correction=min(known.numel() - 1, 1))
+            inside.sub_(centre).div_(spread.where(spread > 0, 1))
+        if gaps is not None and known is not inside:
+            inside.masked_fill_(gaps, 0)
         picture[:, height:], picture[:, :, width:] = 0, 0

@@ -49,6 +49,8 @@ class VolumeDataModule(SegmentationBase):
         super().__post_init__()
         if self.crop_shape and len(self.crop_shape) != 3 - self.slices:
             raise ConfigError("crop_shape must be [D, H, W], or [H, W] with slices=true.")
+        if self.patches_per_image and not (self.crop_shape or self.slices):
+            raise ConfigError("patches_per_image has no effect on whole volumes. Set crop_shape or slices=true too.")
         self.require_patches(cropped=bool(self.crop_shape) or self.slices, grid=bool(self.crop_shape))
 
     # What a dataset provides.

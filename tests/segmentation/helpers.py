@@ -32,7 +32,8 @@ def noise(*shape, top=256, dtype=np.uint8, seed=0):
 def save(path, picture, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".tif" and isinstance(picture, np.ndarray):
-        tifffile.imwrite(path, picture, **options)
+        rgb = {"photometric": "rgb"} if picture.shape[2:] == (3,) else {}
+        tifffile.imwrite(path, picture, **rgb | options)
     else:
         (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(path, **options)
 

@@ -58,3 +58,19 @@ def test_new_volumes_get_the_checkpoint_s_window():
     assert (module.intensity_window, module.crop_shape, module.num_classes) == ((0, 200), (16, 24, 24), 3)
     with pytest.raises(ConfigError, match="not image files"):
         datamodules.load_preprocessing("run.ckpt")
+
+
+def test_a_loaded_unet_carries_its_preprocessing_and_classes():
+    fitted(datamodules.create("mask_folder", data_dir="demo", image_shape=(32, 48), class_names=NAMES))
+    model, module = UNet.load_from_checkpoint("run.ckpt"), datamodules.create("mask_folder", data_dir="demo")
+    assert quiet_trainer(limit_predict_batches=1).predict(model, module)[0].shape[1:] == (32, 48)
+    with pytest.raises(ConfigError, match="The checkpoint has 4 classes"):
+        quiet_trainer().validate(model, datamodules.create("hdf5_segmentation", data_dir="demo"))
+
+
+def test_a_dataset_s_idle_defaults_do_not_follow_its_checkpoint():
+    trained = datamodules.create("severstal", data_dir="demo")
+    fitted(trained)
+    assert torch.equal(
+        datamodules.load_preprocessing("run.ckpt")(trained.source("val").files(0)[0]), trained.val_dataset[0].image
+    )

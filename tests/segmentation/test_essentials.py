@@ -203,3 +203,18 @@ def test_the_unet_logs_each_classes_iou(tmp_path):
     each = {name: score for name, score in scores.items() if "/iou/" in name}
     assert each == {"val/iou/sky": 0.5, "val/iou/road": 0.5, "val/iou/car": 1}
     assert scores["val/miou"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("hdf5_segmentation", {"patch_grid": True}),
+        ("mask_folder", {"patches_per_image": 2}),
+        ("severstal", {"max_image_shape": (8, 8)}),
+        ("volume_folder", {"patches_per_image": 2, "crop_shape": None}),
+        ("mask_folder", {"mask_suffix": "_mask", "annotations": "."}),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(name, settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        datamodules.create(name, data_dir="demo", **settings)

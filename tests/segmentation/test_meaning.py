@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from datamodules.errors import ConfigError, DataError
 from tests.segmentation.helpers import everything, folder_of, module, names, noise, save
@@ -65,15 +65,16 @@ def test_optimised_grey_masks_keep_their_labels(tmp_path, backend, classes):
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_classes": 2}, {"num_classes": 21}, {"label_map": {0: 0, 1: 1}}])
-def test_palettes_of_other_colours_need_a_color_table(tmp_path, settings):
+def test_palettes_of_other_colours_need_a_color_table(tmp_path, backend, settings):
     masks = [paletted(SHAPE, BLACK, RED), paletted(SHAPE, BLACK, GREEN)]
     with pytest.raises(DataError, match=r"0\.png.*1\.png.*color_table=\[\[0,0,0\],\[0,200,0\],\[200,0,0\]\]"):
         everything(folder_of(tmp_path, masks, **settings))
-    assert np.array_equal(everything(folder_of(tmp_path, masks, color_table=[BLACK, RED, GREEN]))[1][1], SHAPE * 2)
+    target = everything(folder_of(tmp_path, masks, color_table=[BLACK, RED, GREEN], backend=backend))[1]
+    assert np.array_equal(target[1], SHAPE * 2)
 
 
-def test_one_colour_on_black_is_foreground_at_any_index(tmp_path):
-    dm = folder_of(tmp_path, [paletted(SHAPE, BLACK, RED), paletted(1 - SHAPE, RED, BLACK)])
+def test_one_colour_on_black_is_foreground_at_any_index(tmp_path, backend):
+    dm = folder_of(tmp_path, [paletted(SHAPE, BLACK, RED), paletted(1 - SHAPE, RED, BLACK)], backend=backend)
     assert np.array_equal(everything(dm)[1], [SHAPE, SHAPE])
 
 
@@ -106,10 +107,9 @@ def test_a_shape_in_alpha(tmp_path, backend, paint, ending):
         (np.dstack([SHAPE * 2] * 3 + [SHAPE * 0]), {}, SHAPE * 2),
     ],
 )
-def test_transparent_is_background(tmp_path, mask, settings, expected):
-    assert np.array_equal(
-        everything(folder_of(tmp_path, [mask], **settings))[1][0], SHAPE if expected is None else expected
-    )
+def test_transparent_is_background(tmp_path, backend, mask, settings, expected):
+    target = everything(folder_of(tmp_path, [mask], backend=backend, **settings))[1]
+    assert np.array_equal(target[0], SHAPE if expected is None else expected)
 
 
 @pytest.mark.parametrize(
@@ -196,12 +196,60 @@ def test_predictions_are_for_the_holdout_or_else_for_everything(tmp_path):
     assert len(names(dm, "predict")) == 8
 
 
-def test_public_grey_and_palette_files_under_a_threshold(samples, tmp_path):
+def test_public_grey_and_palette_files_under_a_threshold(samples, tmp_path, backend):
     paths = sorted((samples / "images/pngsuite").glob("bas?[03]?0*.png"))
     for path in paths:
         save(tmp_path / "images" / path.name, noise(32, 32))
         (tmp_path / "masks").mkdir(exist_ok=True)
         (tmp_path / "masks" / path.name).write_bytes(path.read_bytes())
-    target = everything(module("mask_folder", tmp_path, val_fraction=0, mask_threshold=128))[1]
+    target = everything(module("mask_folder", tmp_path, val_fraction=0, mask_threshold=128, backend=backend))[1]
     expected = [np.asarray(Image.open(path).convert("RGB")).max(axis=2) >= 128 for path in paths]
     assert len(paths) > 10 and np.array_equal(target, expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"crop_shape": (16, 32), "patches_per_image": 1, "color_jitter": 0.3}])
+@pytest.mark.parametrize(("dtype", "value"), [(np.float32, np.nan), (np.uint16, 9999), (np.uint8, 255)])
+def test_a_standard_score_leaves_out_missing_values(tmp_path, backend, dtype, value, settings):
+    stored = noise(16, 32, top=50, dtype=dtype) + dtype(100)
+    stored[:, :12], stored[0, 20] = value, 0
+    save(tmp_path / "images/a.tif", stored, **no_data(value) if value > 0 else {})
+    save(tmp_path / "masks/a.png", noise(16, 32, top=2))
+    dm = module(
+        "mask_folder", tmp_path, val_fraction=0, backend=backend, normalize_data_method="standard_score", **settings
+    )
+    known = tifffile.imread(tmp_path / "images/a.tif")[:, 12:].astype(np.float64)
+    expected = np.pad((known - known.mean()) / known.std(ddof=1), ((0, 0), (12, 0)))
+    np.testing.assert_allclose(everything(dm)[0][0, 0], expected, atol=1e-4)
+    np.testing.assert_allclose(everything(dm, "predict")[0][0, 0], expected, atol=1e-4)
+
+
+def test_colour_jitter_keeps_12_bit_images_in_their_range(tmp_path, backend):
+    picture = noise(12, 20, 3, top=100) + np.uint8(80)
+    shallow, deep = (
+        everything(folder_of(tmp_path / name, [SHAPE] * 8, [each] * 8, "tif", color_jitter=0.3, backend=backend))[0]
+        for name, each in (("shallow", picture), ("deep", np.uint16(picture * (4095 / 255))))
+    )
+    torch.testing.assert_close((deep * 255 / 4095).clamp(max=255), shallow, atol=1, rtol=0)
+
+
+def turned_photograph(root, name, orientation, shape, drawn_upright):
+    (exif := Image.Exif())[0x112] = orientation
+    save(path := root / "images" / name, stored := noise(*shape, top=3), exif=exif)
+    shown = np.asarray(ImageOps.exif_transpose(Image.open(path)))
+    save(root / "masks" / name, shown if drawn_upright else stored)
+    return shown
+
+
+@pytest.mark.parametrize("drawn_upright", [True, False])
+@pytest.mark.parametrize(("orientation", "shape", "split"), [(6, (8, 8), "train"), (3, (6, 8), "test")])
+def test_a_turn_that_no_size_shows_is_never_guessed(tmp_path, backend, orientation, shape, split, drawn_upright):
+    turned_photograph(tmp_path / "train", "plain.png", 0, shape, True)
+    shown = turned_photograph(tmp_path / split, "a.png", orientation, shape, drawn_upright)
+    dm = module("mask_folder", tmp_path, val_fraction=0, backend=backend, batch_size=1)
+    with pytest.raises(DataError, match=r"a\.png has an EXIF tag.*masks_upright=true"):
+        dm.source(split)
+    dm.masks_upright = drawn_upright
+    assert np.array_equal(dm.dataset(split)[0].target, shown)
+    dm.masks_upright = None
+    turned_photograph(tmp_path / "train", "sideways.png", 8, (6, 8), drawn_upright)
+    assert np.array_equal(dm.dataset(split)[0].target, shown)

@@ -158,3 +158,17 @@ def test_the_publishers_listings(tmp_path, samples, split, count, reversed_):
             (tmp_path / "image_files" / image["file_name"]).touch()
     scans = module("skm_tea", tmp_path)._scans(split)
     assert (len(scans), sum(scan.right_to_left for scan in scans)) == (count, reversed_)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_rewritten_scan_is_an_error_until_the_next_setup(tmp_path, backend, cached):
+    write(tmp_path / "data")
+    dm = module("skm_tea", tmp_path / "data", backend=backend, use_worker_cache=cached)
+    (path := tmp_path / "data/image_files/MTR_1.h5").chmod(0o600)
+    assert everything(dm)[0][1].any()
+    with h5py.File(path, "r+") as file:
+        file["echo1"][...] = 0
+    with pytest.raises(DataError, match=r"MTR_1\.h5 has changed"):
+        everything(dm)
+    dm.setup("fit")
+    assert not everything(dm)[0][1].any()

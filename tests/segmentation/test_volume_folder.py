@@ -148,7 +148,6 @@ def test_the_decathlons_layout_and_a_label_map(tmp_path):
     [
         (LABELS, LABELS[1:], "but its mask"),
         (LABELS, LABELS / 4, "not a whole number"),
-        (np.where(LABELS, 1, np.nan), LABELS, "NaN"),
         (LABELS[0], LABELS[0], "its shape is"),
         (LABELS, np.stack([LABELS] * 2), "2 channels"),
         (LABELS.astype(object), LABELS, "real numbers"),
@@ -180,3 +179,35 @@ def test_volumes_are_read_from_an_archive(tmp_path, ending):
     expected = everything(folder(tmp_path, LABELS + 1, LABELS, ending))
     archive = shutil.make_archive(tmp_path / "scans", "zip", tmp_path / "data")
     assert same(everything(module("volume_folder", archive, val_fraction=0)), expected)
+
+
+@pytest.mark.parametrize(("ending", "part"), [(".nii.gz", "images"), (".nii", "masks"), (".npy", "images")])
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_rewritten_volume_is_an_error_until_the_next_setup(tmp_path, ending, part, cached):
+    dm = folder(tmp_path, LABELS, LABELS, ending, use_worker_cache=cached, crop_shape=(4, 4, 4))
+    dm.setup("fit")
+    (path := tmp_path / f"data/{part}/a{ending}").chmod(0o600)
+    assert everything(dm)[part == "masks"].any()
+    write(path, LABELS * 0)
+    with pytest.raises(DataError, match=rf"{part}/a{ending} has (changed|become shorter)"):
+        everything(dm)
+    dm.setup("fit")
+    assert not everything(dm)[part == "masks"].any()
+
+
+@pytest.mark.parametrize("ending", [".nii", ".nii.gz"])
+@pytest.mark.parametrize("cached", [True, False])
+def test_voxels_without_data_are_filled_void_and_not_in_the_statistics(tmp_path, backend, ending, cached):
+    stored, gaps = noise(10, 8, 6, dtype=np.float32), noise(10, 8, 6, top=4, seed=1) == 0
+    stored[gaps] = np.nan
+    dm = folder(tmp_path, stored, LABELS, ending, backend=backend, use_worker_cache=cached)
+    image, target = everything(dm)
+    assert np.array_equal(image[0, 0], np.nan_to_num(stored).T)
+    assert np.array_equal(target[0], np.where(gaps, 255, LABELS).T)
+    assert dm.pixel_counts().tolist() == np.bincount(LABELS[~gaps]).tolist()
+    dm.normalize_data_method = "standard_score"
+    expected = (np.nan_to_num(stored) - np.nanmean(stored)) / np.nanstd(stored, ddof=1)
+    np.testing.assert_allclose(everything(dm)[0][0, 0], expected.T, atol=1e-4)
+    dm.loss, dm.label_map = "bce", {0: 0, 1: 1, 2: 1}
+    with pytest.raises(DataError, match=r"images/a\.nii.* has NaN.*cannot mark void"):
+        everything(dm)

@@ -95,7 +95,7 @@ class RandomRotation:
 
 @dataclass(frozen=True)
 class RandomSolarize:
-    """Inverts the 8-bit values that reach `threshold`."""
+    """Inverts the values that reach `threshold`, on a scale where white is 255."""
 
     chance: float
     threshold: int = 128

@@ -113,7 +113,7 @@ class Augmentation:
     blur_window: Windows = Field(
         default=11, description="The blur's widest window: an odd number, or [H, W]. Null: all that sigma needs."
     )
-    solarize_prob: Share = Field(default=0.0, description="The chance that values from 128 up are inverted.")
+    solarize_prob: Share = Field(default=0.0, description="The chance that values above mid-grey are inverted.")
     auto_augment: Literal["randaugment", "trivialaugment"] | None = Field(
         default=None, description="A policy of random changes, with torchvision's ranges."
     )

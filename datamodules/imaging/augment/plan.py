@@ -1,6 +1,6 @@
 """A plan: everything that a recipe decided for one view of some pictures, in a form that needs no more choices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -70,28 +70,38 @@ class Warp(Effect):
 
 
 @dataclass(frozen=True, eq=False)
-class Levels(Effect):
-    """For 8-bit pictures: keeps the `bits` of each value, and inverts those that then reach `threshold`."""
+class Tone(Effect):
+    """Maps values from black to white, where white is a `share` of the type's own, as with 12 bits stored in 16."""
+
+    share: float = field(default=1.0, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Levels(Tone):
+    """Keeps the `bits` of each value's 8-bit level, and inverts the values whose level then reaches `threshold`.
+
+    A deeper picture loses no depth where all eight bits are kept.
+    """
 
     bits: NDArray[np.uint8]
     threshold: NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False)
-class Contrast(Effect):
-    """For 8-bit pictures: scales values about the picture's own mean grey."""
+class Contrast(Tone):
+    """Scales values about the picture's own mean grey."""
 
     factor: NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
-class AutoContrast(Effect):
-    """For 8-bit pictures: stretches each channel over the whole range."""
+class AutoContrast(Tone):
+    """Stretches each channel over the whole range."""
 
 
 @dataclass(frozen=True, eq=False)
-class Equalize(Effect):
-    """For 8-bit pictures: flattens each channel's histogram, by OpenCV's formula, which is the one that DALI has."""
+class Equalize(Tone):
+    """Flattens each channel's histogram of 256 bins, by OpenCV's formula, which is the one that DALI has."""
 
 
 def grey_weights(channels: int) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """Giving a dataset's images one channel count and one type, and filling the pixels that have no data."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,13 @@ from datamodules.imaging.source import Pixels
 
 Gaps = NDArray[np.bool_]
 _HUGE = 1e30  # GDAL and netCDF mark missing floats with values beyond this, and tools often lose the tag.
+GAP_MARK = -1e-30
+"""A fill that adds up as 0 does, but can still be told from a stored 0 after resizing and a change of brightness."""
+
+
+def is_gap_mark(values: Any) -> Any:
+    """For an array or a tensor."""
+    return (values > 10 * GAP_MARK) & (values < GAP_MARK / 100)
 
 
 def storage_type(dtype: np.dtype[np.generic]) -> str:
@@ -43,14 +50,16 @@ class PixelFormat(NamedTuple):
     dtype: str = "uint8"
     bands: tuple[int, ...] | None = None
     """The stored channels to keep. None: all."""
+    marks_gaps: bool = False
+    """Whether missing values become `GAP_MARK`, and not 0. `dtype` is then float32, whatever the files hold."""
 
     def convert(self, pixels: Pixels, path: str, no_data: float | None = None) -> tuple[Pixels, Gaps | None]:
-        """Decoded pixels in this format, with 0 for missing values, and the (H, W) pixels that have no data, if any."""
+        """Decoded pixels in this format, with missing values filled, and the (H, W) pixels without data, if any."""
         if self.bands is not None:
             if max(self.bands) >= pixels.shape[2]:
                 raise DataError(f"{path} has {pixels.shape[2]} bands, so there is no band {max(self.bands)}.")
             pixels = pixels[:, :, self.bands]
-        if storage_type(pixels.dtype) != self.dtype:
+        if storage_type(pixels.dtype) != self.dtype and not self.marks_gaps:
             raise DataError(f"{path} holds {pixels.dtype.name} values, but this dataset's pictures are {self.dtype}.")
         gaps = None
         if (missing := missing_values(pixels, no_data)) is not None:
@@ -58,7 +67,8 @@ class PixelFormat(NamedTuple):
             if no_data == 0 or pixels.dtype == np.uint8:
                 chance = (pixels == no_data) & ~missing.all(axis=2, keepdims=True)
                 missing = missing & ~chance
-            pixels, gaps = np.where(missing, 0, pixels), np.asarray(missing.any(axis=2))
+            fill = np.float32(GAP_MARK) if self.marks_gaps else 0
+            pixels, gaps = np.where(missing, fill, pixels), np.asarray(missing.any(axis=2))
         return self._with_channels(np.ascontiguousarray(pixels, self.dtype), path), gaps
 
     def _with_channels(self, pixels: Pixels, path: str) -> Pixels:

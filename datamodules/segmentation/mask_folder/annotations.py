@@ -147,7 +147,7 @@ class Annotations(NamedTuple):
             found.classes += categories
             for drawing, fit in zip(drawings, fits, strict=True):
                 if len(kept := [path for path in fit if path in files.files and not path.endswith(".json")]) == 1:
-                    yield kept[0], None if is_labelme else split, _columns(file, drawing)
+                    yield kept[0], None if is_labelme else split, _columns(file, drawing, is_labelme)
                 elif kept or not fit:
                     found.fault(_no_image(files, file, drawing, kept), split, labels_only=True, first=bool(kept))
 
@@ -183,13 +183,14 @@ def _evaluation_first(*splits: Split | None) -> Split | None:
     return min(splits, key=("val", "test", "train", None).index)
 
 
-def _columns(file: _Json, drawing: Drawing) -> dict[str, Any]:
+def _columns(file: _Json, drawing: Drawing, is_labelme: bool) -> dict[str, Any]:
     fault = drawing.fault and DataError(
         f"{file.location}, for {drawing.image}: {drawing.fault}. To leave such images out, set on_error=skip."
     )
     return {
         "annotation": str(file.location),
         "size": drawing.size,
+        "is_labelme": is_labelme,
         "shapes": to_json(drawing.shapes).decode(),  # Text takes a tenth of the memory of Python's lists.
         "labels": tuple(dict.fromkeys(name for name, _, _ in drawing.shapes)),
         "fault": fault,

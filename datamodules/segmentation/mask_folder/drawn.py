@@ -29,15 +29,15 @@ def class_names_of(manifest: Manifest) -> list[str]:
     return ["background", *names]
 
 
-def number_labels(manifest: Manifest, names: Sequence[str]) -> dict[str, int]:
-    """The class of each label that is drawn anywhere."""
+def number_labels(manifest: Manifest, names: Sequence[str], listed_in: str) -> dict[str, int]:
+    """The class of each label that is drawn anywhere. `listed_in` is where `names` come from."""
     known, numbers = {class_name(name): number for number, name in enumerate(names)}, {IGNORED: void_for(len(names))}
     for source, labels in zip(manifest.column("annotation"), manifest.column("labels"), strict=True):
         for label in (label for label in labels or () if label not in numbers):
             is_background = label.lower() in BACKGROUNDS
             if label not in known and not is_background:
                 hint = did_you_mean(label, names)
-                raise DataError(f"{source} has the label '{label}', which is not in class_names.{hint}")
+                raise DataError(f"{source} has the label '{label}', which is not in {listed_in}.{hint}")
             if known.get(label) == 0 and not is_background:
                 raise ConfigError(
                     f"class_names starts with '{label}', but class 0 is where nothing is drawn. Put 'background' first."

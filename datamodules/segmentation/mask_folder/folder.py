@@ -12,6 +12,7 @@ from datamodules.core.source import Split
 from datamodules.core.storage import storage
 from datamodules.errors import ConfigError, DataError
 from datamodules.segmentation.base import SegmentationBase
+from datamodules.segmentation.mask_folder.class_lists import class_lists, listed_classes
 from datamodules.segmentation.mask_folder.conventions import settle_labels
 from datamodules.segmentation.mask_folder.layout import Naming, add_pairs
 from datamodules.segmentation.samples.labels import LOWEST, VOID, WIDE_VOID, void_for
@@ -37,7 +38,7 @@ class PairedFolders(SegmentationBase):
         default=None, description="A folder of images to predict on. Null: test's, else validation's, else all."
     )
     class_names: list[str] | None = Field(  # type: ignore[assignment]
-        default=None, min_length=2, description="Each class's name. Null: those of `annotations`, or else numbers."
+        default=None, min_length=2, description="Each class's name. Null: those that the data lists, or else numbers."
     )
     label_map: dict[Stored, Label] | None = Field(
         default=None,
@@ -76,7 +77,17 @@ class PairedFolders(SegmentationBase):
             for path in paths:
                 found.add(path)
         else:
+            self.use_class_lists(files, found)
             add_pairs(files, found, self.naming, paths, ending)
+
+    @property
+    def reads_class_lists(self) -> bool:
+        """Not where a setting names or numbers the classes."""
+        return not self.__dict__["class_names"] and not self.label_map
+
+    def use_class_lists(self, files: Listing, found: ManifestBuilder) -> None:
+        for path in class_lists(files) if self.reads_class_lists else ():
+            found.use(path)
 
     def records(self, split: Split) -> Manifest:
         """Without a test split, predictions are for validation's pictures, also where those are a holdout."""
@@ -103,6 +114,18 @@ class PairedFolders(SegmentationBase):
         """Each mask and the values in it, read only as far as they are asked for."""
         raise NotImplementedError
 
+    def listed_names(self, *, drawn: bool = False) -> list[str]:
+        """The names in a file such as `_classes.csv`, with one for each value up to the highest. Empty without one."""
+
+        def find() -> list[str]:
+            names = listed_classes(self.splits.manifest.also_read, self.ignored, drawn=drawn)
+            if names.keys() in ({0, VOID}, {0, WIDE_VOID}):  # Black and white.
+                return list(names.values())
+            names = {0: "background"} | names
+            return [names.get(value, f"class {value}") for value in range(max(names) + 1)] if max(names) else []
+
+        return self.remember("listed names", find) if self.reads_class_lists else []
+
     @property
     def given_count(self) -> int | None:
         return self.__dict__["num_classes"] or len(self.__dict__["class_names"] or ()) or None
@@ -114,7 +137,7 @@ class PairedFolders(SegmentationBase):
     def find_classes(self) -> Classes:
         if self.label_map:
             return self.mapped_classes(self.label_map)
-        count, foreground = settle_labels(self._scored_values(), self.given_count)
+        count, foreground = settle_labels(self._scored_values(), self.given_count or len(self.listed_names()) or None)
         if foreground is not None:
             return count, {0: 0, foreground: 1} | dict.fromkeys(self.ignored - {0, 1}, VOID)
         return count, {VOID: void_for(count), WIDE_VOID: void_for(count)} | self.indices_as_classes(count)
@@ -147,10 +170,14 @@ class PairedFolders(SegmentationBase):
             return "It has no class in label_map."
         if 1 not in classes:
             return f"The training masks hold only 0 and {max(classes)}."
-        return f"With num_classes={count}, labels run from 0 to {count - 1}; {self.ignore_index} is void."
+        reason = (
+            f"With num_classes={count}," if self.given_count or not self.listed_names() else "By the list of classes,"
+        )
+        return f"{reason} labels run from 0 to {count - 1}; {self.ignore_index} is void."
 
     def infer_num_classes(self) -> int:
         return self.given_count or self.classes[0]
 
     def infer_class_names(self) -> list[str]:
-        return super().class_names
+        numbers = super().class_names
+        return [*(names := self.listed_names())[: len(numbers)], *numbers[len(names) :]]

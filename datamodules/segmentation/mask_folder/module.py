@@ -10,7 +10,7 @@ With `annotations`, masks are rasterised from COCO's or labelme's JSON files.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -19,13 +19,13 @@ import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, Field
 
-from datamodules.core.manifest import Listing, ManifestBuilder
+from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
 from datamodules.core.manifest.shards import SampleParts
 from datamodules.core.schema import Count, Whole, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
 from datamodules.imaging.decode.decoder import Decoder, MaskHeader, Outline, common_format
-from datamodules.imaging.decode.orientation import SIDEWAYS, upright
+from datamodules.imaging.decode.orientation import upright
 from datamodules.imaging.files import IMAGE_ENDINGS, UNREAD, images_below
 from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import Lazy, Pixels
@@ -35,6 +35,7 @@ from datamodules.segmentation.mask_folder.conventions import values_in
 from datamodules.segmentation.mask_folder.drawn import Drawn, class_names_of, number_labels
 from datamodules.segmentation.mask_folder.folder import Classes, PairedFolders
 from datamodules.segmentation.mask_folder.palettes import describe, settle_appearance
+from datamodules.segmentation.mask_folder.turned import TURNED, Labelled, drawn_upright
 from datamodules.segmentation.module import SegmentationDataModule
 from datamodules.segmentation.samples.appearance import Appearance
 from datamodules.segmentation.samples.labels import Color, Labeling, void_for
@@ -42,6 +43,7 @@ from datamodules.segmentation.samples.pairs import ImageFormat, Pairs, Row, rows
 
 Byte = Annotated[Whole, Field(le=0xFF)]
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif")
+_FOR_MASK_FILES = ("color_table", "mask_threshold", "masks_dir", "mask_suffix", "image_suffix")
 
 
 def _as_text(paths: Any) -> Any:
@@ -66,7 +68,7 @@ class MaskFiles(Pairs):
     def stored_mask(self, record: int) -> tuple[Pixels | Lazy, MaskHeader]:
         picture, path = self.files(record)
         mask, header = self.decoder.mask(path)
-        if self._masks_upright or self.decoder.outline(path).orientation != 1:
+        if self._masks_upright or self.decoder.outline(path).orientation in TURNED:
             return mask, header
         return upright(whole(mask), self.decoder.outline(picture).orientation), header
 
@@ -90,7 +92,7 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
     )
     masks_upright: bool | None = Field(
         default=None,
-        description="Whether masks were drawn after their pictures' EXIF rotation. Null: yes, unless sizes say no.",
+        description="Whether masks were drawn after their pictures' EXIF rotation. Null: as their sizes show.",
     )
     bands: list[Whole] | None = Field(
         default=None, min_length=1, description="The pictures' channels to keep, counted from 0. Null: all."
@@ -105,8 +107,9 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
             raise ConfigError("color_table has a colour twice.")
         if self.mask_threshold is not None and (self.color_table or self.label_map):
             raise ConfigError("Set mask_threshold without color_table and label_map.")
-        if self.annotations is not None and (self.color_table or self.mask_threshold):
-            raise ConfigError("annotations take the place of masks. Remove color_table and mask_threshold.")
+        for name in _FOR_MASK_FILES if self.annotations is not None else ():
+            if getattr(self, name) != self.__pydantic_fields__[name].default:  # type: ignore[attr-defined]
+                raise ConfigError(f"annotations take the place of mask files. Remove {name}.")
 
     # Files.
 
@@ -122,29 +125,51 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
         else:
             entries = [self.annotations] if isinstance(self.annotations, str) else self.annotations
             shared = len(self.roots) + len(self.val_roots) > 1
+            self.use_class_lists(files, found)
             Annotations(entries, self.images_dir, shared).add_records(files, found)
+
+    @property
+    def reads_class_lists(self) -> bool:
+        return super().reads_class_lists and not self.color_table and self.mask_threshold is None
+
+    def _read_outlines(self, paths: Sequence[str]) -> dict[str, Outline]:
+        found = zip(paths, self.survey(self.decoder.outline, paths), strict=True)
+        return {path: outline for path, outline in found if outline}
 
     def _outlines(self) -> dict[str, Outline]:
         def find() -> dict[str, Outline]:
-            paths = [row[1] for row in self.labelled_rows]
-            found = zip(paths, self.survey(self.decoder.outline, paths), strict=True)
-            if not (outlines := {path: outline for path, outline in found if outline}):
+            if not (outlines := self._read_outlines([row[1] for row in self.labelled_rows])):
                 raise DataError(f"No picture in {self.data_dir} is readable.")
             return outlines
 
         return self.remember("outlines", find)
 
+    def _turned(self, records: Manifest, outlines: Mapping[str, Outline]) -> Iterator[Labelled]:
+        """The labelled images among `records` that an EXIF tag turns."""
+
+        def describe(row: tuple[str, str | None, Any, bool | None]) -> Labelled:
+            path, mask, size, is_labelme = row
+            if mask is None:
+                return Labelled(path, outlines[path], size, bool(is_labelme))
+            own = self.decoder.outline(mask)
+            return Labelled(path, outlines[path], own[:2], own.orientation in TURNED)
+
+        turned = {path for path, outline in outlines.items() if outline.orientation in TURNED}
+        rows = zip(records.locations, *map(records.column, ("mask", "size", "is_labelme")), strict=True)
+        return filter(None, self.survey(describe, [row for row in rows if row[0] in turned] if turned else []))
+
+    def _upright(self, split: Split) -> bool:
+        """`masks_upright`, or what the data shows of it. The test split may have the only images that are turned."""
+        if (given := self.__dict__["masks_upright"]) is not None or split == "predict":
+            return given is not False
+        found = self.remember("upright", lambda: drawn_upright(self._turned(self.splits.manifest, self._outlines())))
+        if found is None and split == "test":
+            records = self.records(split)
+            found = drawn_upright(self._turned(records, self._read_outlines(list(records.locations))))
+        return found is not False
+
     def infer_masks_upright(self) -> bool:
-        """A mask that has its picture's size before the rotation, and not after it, shows how all were drawn."""
-
-        def unturned(row: Row) -> bool:
-            size = self.decoder.outline(row[2])[:2] if row[2:] else stated[row[1]]
-            return size == outlines[row[1]][1::-1] != outlines[row[1]][:2]
-
-        outlines, manifest = self._outlines(), self.splits.manifest
-        turned = [row for row in self.labelled_rows if row[1] in outlines and outlines[row[1]].orientation in SIDEWAYS]
-        stated = dict(zip(manifest.locations, manifest.column("size"), strict=True)) if turned else {}
-        return self.remember("upright", lambda: not any(self.survey(unturned, turned)))
+        return self._upright("train")
 
     # Classes.
 
@@ -196,7 +221,8 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
         if self.__dict__["class_names"] and not self.label_map:
             return list(self.__dict__["class_names"])
         _ = self.labelled_rows  # Raises the cause if there are none.
-        return self.remember("drawn names", lambda: class_names_of(self.splits.manifest))
+        listed = [] if self.splits.manifest.classes else self.listed_names(drawn=True)  # COCO's files list their own.
+        return listed or self.remember("drawn names", lambda: class_names_of(self.splits.manifest))
 
     def _drawn_classes(self) -> Classes:
         names = self._drawn_names()
@@ -232,13 +258,17 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
     def build_pairs(self, split: Split) -> Pairs:
         records, bands = self.records(split), None if self.bands is None else tuple(self.bands)
         channels, dtype = common_format(self._outlines(), any_channels=bands is not None)
+        tagged = any(outline.no_data is not None for outline in self._outlines().values())
+        if tagged and self._standardises and self.transform is None and self.val_transform is None:
+            dtype = "float32"  # Integers cannot mark the values that the statistics must leave out.
         image_format = self.image_format(channels if bands is None else len(bands), dtype, bands)
         expected = "It has no class in color_table." if self.color_table else self.expected_labels()
-        labeling, upright = self.labeling(self.classes[1], expected), bool(self.masks_upright)
+        labeling, upright = self.labeling(self.classes[1], expected), self._upright(split)
         if split == "predict":
             return MaskFiles(rows_of(records), self.decoder, image_format, None, upright)
         if self.annotations is not None:
-            numbers = number_labels(self.splits.manifest, self._drawn_names())
+            listed_in = "class_names" if self.__dict__["class_names"] else "the list of classes, such as labels.txt"
+            numbers = number_labels(self.splits.manifest, self._drawn_names(), listed_in)
             return Drawn(records, self.decoder, image_format, labeling, numbers, upright)
         labeling = dataclasses.replace(
             labeling,

@@ -4,6 +4,7 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -23,6 +24,7 @@ from datamodules.segmentation.samples.labels import CANNOT_MARK_VOID, Labeling
 
 Row = tuple[str, ...]
 """A record's name, its picture's path and, if it has one, its mask's path."""
+_SAMPLED, _SAMPLED_SIDE = 16, 1024
 
 
 class Masked(FileSource):
@@ -72,6 +74,7 @@ class ImageFormat:
     most: tuple[int, int] | None = None
     dtype: str = "uint8"
     bands: tuple[int, ...] | None = None
+    marks_gaps: bool = False
 
     def tile(self, size: tuple[int, int]) -> tuple[int, int]:
         return size if self.most is None else (min(size[0], self.most[0]), min(size[1], self.most[1]))
@@ -88,7 +91,7 @@ class ImageFormat:
 
     @property
     def pixels(self) -> PixelFormat:
-        return PixelFormat(self.channels, self.dtype, self.bands)
+        return PixelFormat(self.channels, self.dtype, self.bands, self.marks_gaps)
 
 
 class _Deferred:
@@ -216,6 +219,16 @@ class Pairs(Masked):
         if may_have_gaps and (mask := self.read(record).mask) is not None:
             return whole(mask)
         return whole(self.format.fitted(self._classes(record), labels=True))
+
+    def brightest(self) -> float:
+        """The highest value in the middles of a few evenly spaced pictures."""
+        highest = 0.0
+        for record in range(0, len(self), len(self) // _SAMPLED + 1):
+            with suppress(DataError):  # It is reported when its batch is read.
+                height, width, _ = (image := self.read(record).image).shape
+                top, left = max(height - _SAMPLED_SIDE, 0) // 2, max(width - _SAMPLED_SIDE, 0) // 2
+                highest = max(highest, float(_cut(image, (top, left, height - top, width - left)).max()))
+        return highest
 
     def as_stored(self, record: int, labels: Pixels) -> Pixels:
         if self.format.size is None:

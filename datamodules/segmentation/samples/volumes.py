@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from datamodules.core.order.steps import Step
 from datamodules.core.runtime.dali import Runner, placed
-from datamodules.core.runtime.jit import kernel, pointer
+from datamodules.core.runtime.jit import inlined, kernel, pointer
 from datamodules.core.runtime.transfer import TransferJob
 from datamodules.errors import DataError
 from datamodules.imaging.augment.plan import Plan
+from datamodules.imaging.decode.bands import is_gap_mark
 from datamodules.imaging.render.cpu.simd import prefetch
 from datamodules.imaging.render.group import Group
 from datamodules.imaging.render.job import BatchOptions, CachingBatcher
@@ -32,6 +33,7 @@ Intensity = Literal["standardise"] | tuple[float, float]
 """Standardise each volume, or take this much from its values and divide them by so much."""
 _GAIN = (0.9, 1.1)
 _ROWS_AHEAD = 12
+_is_gap_mark = inlined(is_gap_mark)
 
 
 class LazyVolume:
@@ -50,20 +52,22 @@ class LazyVolume:
 
 
 @kernel
-def _moments(line: Pixels, channels: int, channel: int, centre: float) -> tuple[float, float]:
-    total = squares = 0.0
+def _moments(line: Pixels, channels: int, channel: int, centre: float) -> tuple[float, float, float]:
+    count = total = squares = 0.0
     for at in range(channel, len(line), channels):
-        total += line[at] - centre
-        squares += (line[at] - centre) ** 2
-    return total, squares
+        known = not _is_gap_mark(line[at])
+        count += known
+        total += known * (line[at] - centre)
+        squares += known * (line[at] - centre) ** 2
+    return max(count, 1.0), total, squares
 
 
 def _statistics(volume: Pixels) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Each channel's mean and standard deviation, which for a constant channel counts as 1."""
+    """Each channel's mean and standard deviation, without missing values. For a constant channel, that counts as 1."""
     channels, values = volume.shape[-1], volume.reshape(-1)
-    count, first = len(values) // channels, values[:channels].astype(np.float64)
-    total, squares = np.array([_moments(values, channels, c, first[c]) for c in range(channels)]).T
-    spread = np.sqrt(np.maximum(squares - total**2 / count, 0) / max(count - 1, 1))
+    first = values[:channels].astype(np.float64)
+    count, total, squares = np.array([_moments(values, channels, c, first[c]) for c in range(channels)]).T
+    spread = np.sqrt(np.maximum(squares - total**2 / count, 0) / np.maximum(count - 1, 1))
     return first + total / count, np.where(spread > 0, spread, 1)
 
 

@@ -24,6 +24,7 @@ from datamodules.errors import DataError, MissingDataError, reading
 from datamodules.imaging.render.resize import resized
 from datamodules.imaging.source import Pixels, Record
 from datamodules.segmentation.samples.pairs import Masked, rescaled
+from datamodules.segmentation.samples.stamps import Stamps
 
 TISSUES = 6
 _REMEDY = "Set data_dir to v1-release, which holds annotations and image_files."
@@ -107,6 +108,7 @@ class Scans(Masked):
         self._reversed, self._how = [scan.right_to_left for scan in scans], preparation
         names, paths = [scan.name for scan in scans], [scan.path for scan in scans]
         super().__init__(names, paths, settings=(preparation, self._reversed))
+        self._stamps = Stamps(paths)
         self.channels, self.dtype = 1 if preparation.combined else len(preparation.echoes), np.dtype(preparation.dtype)
         self.mask_dtype = None if preparation.labels is None else np.uint8
 
@@ -115,7 +117,8 @@ class Scans(Masked):
         return f"{key(repr((self._how.labels, self._reversed)), *self.label_digests()):x}"
 
     def _stored_shape(self, record: int) -> tuple[int, int, int]:
-        return scan_header(self.files(record)[0], self._how.echoes[0], self._how.max_pixels)[0]
+        with self._stamps.unchanged(path := self.files(record)[0]):
+            return scan_header(path, self._how.echoes[0], self._how.max_pixels)[0]
 
     def shape(self, record: int) -> tuple[int, ...]:
         return self._how.shape or self._stored_shape(record)
@@ -123,7 +126,7 @@ class Scans(Masked):
     def _parts(self, record: int, name: str, out: Pixels, *tail: int) -> Iterator[tuple[Pixels, Pixels]]:
         """Slabs of one array, each with its place in `out`, whose slices run from left to right."""
         path, expected = self.files(record)[0], (*out.shape[1:3], len(out), *tail)
-        with open_hdf5(path) as file:
+        with self._stamps.unchanged(path), open_hdf5(path) as file:
             if (array := array_in(file, name, path, TISSUES * self._how.max_pixels)).shape != expected:
                 raise DataError(f"{path} has the shape {array.shape} for '{name}', not {expected}.")
             for place, slab in _slabs(array):

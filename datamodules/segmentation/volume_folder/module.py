@@ -122,6 +122,7 @@ class VolumeFolderDataModule(VolumeDataModule, PairedFolders):
             window=self.intensity_window,
             mask_headers=self.mask_headers,
             max_pixels=self.max_pixels,
+            marks_gaps=self.intensity == "standardise",
         )
         rows = rows_of(self.records(split))
         if split == "predict":

@@ -20,7 +20,7 @@ from datamodules.imaging.augment.plan import (
     Warp,
     grey_weights,
 )
-from datamodules.imaging.render.cpu import filters, tone
+from datamodules.imaging.render.cpu import deep_tone, filters, tone
 from datamodules.imaging.render.cpu.simd import (
     PIXELS,
     Pointer,
@@ -73,22 +73,26 @@ def _(effect: Erase, rows: slice, pixels: Pixels) -> None:
 
 @apply.register
 def _(effect: Levels, rows: slice, pixels: Pixels) -> None:
-    tone.levels(effect.active[rows], effect.bits[rows], effect.threshold[rows], pixels)
+    settings = effect.active[rows], effect.bits[rows], effect.threshold[rows]
+    if pixels.dtype == np.uint8:
+        tone.levels(*settings, pixels)
+    else:
+        deep_tone.levels(*settings, effect.share * white(pixels.dtype), pixels)
 
 
 @apply.register
 def _(effect: Contrast, rows: slice, pixels: Pixels) -> None:
-    tone.contrast(effect.active[rows], effect.factor[rows], grey_weights(pixels.shape[3]), pixels)
+    contrast = tone.contrast if pixels.dtype == np.uint8 else deep_tone.contrast
+    contrast(effect.active[rows], effect.factor[rows], grey_weights(pixels.shape[3]), pixels)
 
 
 @apply.register
-def _(effect: AutoContrast, rows: slice, pixels: Pixels) -> None:
-    tone.spread(effect.active[rows], False, pixels)
-
-
-@apply.register
-def _(effect: Equalize, rows: slice, pixels: Pixels) -> None:
-    tone.spread(effect.active[rows], True, pixels)
+def _(effect: AutoContrast | Equalize, rows: slice, pixels: Pixels) -> None:
+    settings = effect.active[rows], isinstance(effect, Equalize)
+    if pixels.dtype == np.uint8:
+        tone.spread(*settings, pixels)
+    else:
+        deep_tone.spread(*settings, effect.share * white(pixels.dtype), pixels)
 
 
 @inlined

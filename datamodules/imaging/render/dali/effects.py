@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from nvidia.dali import fn, types
+from nvidia.dali import fn, math, types
 
 from datamodules.imaging.augment.plan import (
     AutoContrast,
@@ -18,6 +18,7 @@ from datamodules.imaging.augment.plan import (
     Erase,
     Levels,
     Sharpen,
+    Tone,
     Warp,
     grey_weights,
 )
@@ -97,14 +98,28 @@ def _erase(picture: Any, pixels: PixelType, corner: Any, extent: Any, fill: Any)
     return fn.erase(picture, anchor=corner, shape=extent, axis_names="HW", fill_value=fill)
 
 
+def _tops(effect: Tone, pixels: PixelType) -> NDArray[np.float32]:
+    return np.full(len(effect.active), effect.share * pixels.white, np.float32)
+
+
 @stage.register
 def _(effect: Levels, pixels: PixelType) -> Stage:
-    return Stage(_levels, {"bits": effect.bits, "threshold": effect.threshold})
+    inputs = {"bits": effect.bits, "threshold": effect.threshold}
+    if pixels.dali == types.UINT8:
+        return Stage(_levels, inputs)
+    return Stage(_deep_levels, inputs | {"top": _tops(effect, pixels)})
 
 
 def _levels(picture: Any, pixels: PixelType, bits: Any, threshold: Any) -> Any:
     kept = picture & bits
     return kept ^ ((kept >= threshold) * types.Constant(255, dtype=types.UINT8))
+
+
+def _deep_levels(picture: Any, pixels: PixelType, bits: Any, threshold: Any, top: Any) -> Any:
+    level = fn.cast(picture * (255 / top), dtype=types.UINT8) & bits
+    coarse, inverted = (bits != 0xFF) * 1.0, (level >= threshold) * 1.0
+    kept = coarse * level * (top / 255) + (1 - coarse) * picture
+    return fn.cast(inverted * math.max(top - kept, 0.0) + (1 - inverted) * kept, dtype=pixels.dali)
 
 
 @stage.register
@@ -120,20 +135,33 @@ def _contrast(picture: Any, pixels: PixelType, factor: Any, weights: Any) -> Any
 
 @stage.register
 def _(effect: AutoContrast, pixels: PixelType) -> Stage:
-    return Stage(_auto_contrast, {})
+    return Stage(_auto_contrast, {"top": _tops(effect, pixels)})
 
 
-def _auto_contrast(picture: Any, pixels: PixelType) -> Any:
-    low = fn.reductions.min(picture, axis_names="HW", keep_dims=True)
+def _stretched(picture: Any, top: Any) -> tuple[Any, Any]:
+    """Each channel as floats from 0 to `top`, and 1 for each flat channel, which stays as it is."""
+    low = fn.reductions.min(picture, axis_names="HW", keep_dims=True) * 1.0
     span = fn.reductions.max(picture, axis_names="HW", keep_dims=True) - low
-    flat = (span == 0) * 1.0  # Such a channel stays as it is.
-    return fn.cast((picture - low * (1 - flat)) * (255 / (span + 255 * flat)), dtype=pixels.dali)
+    flat = (span == 0) * 1.0
+    return (picture - low * (1 - flat)) * (top / (span + top * flat)), flat
+
+
+def _auto_contrast(picture: Any, pixels: PixelType, top: Any) -> Any:
+    return fn.cast(_stretched(picture, top)[0], dtype=pixels.dali)
 
 
 @stage.register
 def _(effect: Equalize, pixels: PixelType) -> Stage:
-    return Stage(_equalize, {})
+    if pixels.dali == types.UINT8:
+        return Stage(_equalize, {})
+    return Stage(_deep_equalize, {"top": _tops(effect, pixels)})
 
 
 def _equalize(picture: Any, pixels: PixelType) -> Any:
     return fn.equalize(picture)
+
+
+def _deep_equalize(picture: Any, pixels: PixelType, top: Any) -> Any:
+    stretched, flat = _stretched(picture, 255.0)
+    levels = fn.equalize(fn.cast(stretched, dtype=types.UINT8))
+    return fn.cast((1 - flat) * levels * (top / 255) + flat * picture, dtype=pixels.dali)
