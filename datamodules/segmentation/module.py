@@ -99,8 +99,13 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
             raise ConfigError("Set mean and std, or normalize_data_method=standard_score, not both.")
         if self.scale_range and self.scale_range[0] > self.scale_range[1]:
             raise ConfigError(f"scale_range must be [smallest, largest], not {list(self.scale_range)}.")
-        if self.rotation and self.transform is not None:
-            raise ConfigError("transform replaces the module's augmentation. Rotate in it, not with rotation.")
+        extras = {
+            "rotation": self.rotation,
+            "color_jitter": self.color_jitter,
+            "augment_data": self.augment_data == "overhead",
+        }
+        if self.transform is not None and (name := next(filter(extras.get, extras), None)):
+            raise ConfigError(f"transform replaces the module's augmentation. Do that step in it, and remove {name}.")
         for name, needed in NEEDED_BY.items():
             value, default = getattr(self, name), self.__pydantic_fields__[name].default  # type: ignore[attr-defined]
             if value and value != default and getattr(self, needed) is None:

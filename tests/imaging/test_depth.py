@@ -1,12 +1,11 @@
-"""Effects on images of more than 8 bits, and the scale of such images."""
+"""Effects on images of more than 8 bits."""
 
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from datamodules.imaging.augment.auto_augment import RAND, Change, Policy
-from datamodules.imaging.augment.depth import InRange, white_level
-from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD
+from datamodules.imaging.augment.depth import InRange
 from datamodules.imaging.source import white
 from datamodules.segmentation import MaskFolderDataModule
 from tests.segmentation.helpers import everything, folder_of, noise
@@ -50,18 +49,3 @@ def test_solarising_keeps_every_level_of_every_band(tmp_path, monkeypatch, backe
     batch = changed(tmp_path, monkeypatch, backend, picture, 4095, [Change.SOLARIZE, Change.EQUALIZE])
     assert np.array_equal(np.moveaxis(batch[0], 0, 2), np.minimum(picture, 4095 - picture))
     assert (batch[1, 0] == 700).all() and (batch[1, 1:].max(axis=(1, 2)) == 4095).all()
-
-
-@pytest.mark.parametrize(
-    ("mean", "std", "dtype", "expected"),
-    [
-        (IMAGENET_MEAN, IMAGENET_STD, "uint16", 4095),
-        ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5), "float32", 4095),
-        ((0.2, 0.3), 0.1, "uint16", 4095),
-        (0.02, 0.01, "uint16", 65535),
-        (0, 1, "uint16", 65535),
-        (1200, 300, "float32", 1),
-    ],
-)
-def test_white_is_on_the_scale_of_the_statistics(mean, std, dtype, expected):
-    assert white_level(mean, std, dtype, 4095) == expected

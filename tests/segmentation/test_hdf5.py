@@ -146,6 +146,7 @@ def test_a_rewritten_file_is_an_error_until_the_next_setup(tmp_path):
     dm = module("hdf5_segmentation", write(tmp_path / "data"), num_workers=0)
     assert np.array_equal(everything(dm)[0], IMAGES)
     write(tmp_path / "data", images=IMAGES // 2)
+    module("hdf5_segmentation", tmp_path / "data").setup("fit")  # Another module's look at the files is its own.
     with pytest.raises(DataError, match=r"\.h5 has changed since it was listed"):
         everything(dm)
     dm.setup("fit")

@@ -20,8 +20,6 @@ from datamodules.core.schema import Count
 from datamodules.core.source import Split
 from datamodules.core.splits.overlap import OverlapError
 from datamodules.errors import DataError, DataModulesError, NoLabelsError
-from datamodules.imaging.module import ImageDataModule
-from datamodules.segmentation.base import SegmentationBase
 
 _MOST_CLASSES = 30
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -122,14 +120,20 @@ def _say_balance(module: DataModule, surveys: dict[Split, Survey]) -> None:
     say(f"\n{title}\n{table(rows, '><' + '>>' * len(counts), '  ')}")
 
 
-def _say_reading(module: DataModule) -> None:
+def _say_reading(module: DataModule, surveys: dict[Split, Survey]) -> None:
+    notes: list[str] = []
     with suppress(DataModulesError):  # It is among the faults already.
-        if isinstance(module, ImageDataModule | SegmentationBase) and (notes := module.reading_notes()):
-            say("\n  ".join(["\nStored values", *notes]))
+        notes += getattr(module, "reading_notes", list)()
+    if count := sum(found.with_gaps for found in surveys.values()):
+        notes.append(
+            f"{count:,} images have missing values (NaN, infinite or the no-data tag), which are filled with 0."
+        )
+    if notes:
+        say("\n  ".join(["\nStored values", *notes]))
 
 
 def _say_statistics(found: Survey) -> None:
-    if found.moments is not None:
+    if found.moments is not None and found.moments[0].all():
         count, total, squares = found.moments
         mean, std = total / count, np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
         shown = (",".join(f"{value:.4f}" for value in values) for values in (mean, std))
@@ -160,7 +164,7 @@ def check(arguments: Arguments) -> int:
         _say_balance(module, surveys)
     except DataError as error:
         faults.append(str(error))
-    _say_reading(module)
+    _say_reading(module, surveys)
     _say_statistics(surveys.get("train", Survey()))
     leaks = list(_leaks(module, surveys))
     _say_faults("Faults", [fault for fault in dict.fromkeys(faults) if fault not in overlaps], most)

@@ -1,7 +1,7 @@
 """Reading every record of a split once, as it is stored: not augmented, cropped, cached or substituted."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ from datamodules.core.order.steps import Order
 from datamodules.core.source import Split
 from datamodules.core.tensors import tensors_in
 from datamodules.errors import DataError
+from datamodules.imaging.decode.bands import is_gap_mark
+from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.render.reader import Reader
 from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import ImageSource, Pixels, white
@@ -35,6 +37,8 @@ class Survey:
     contents: dict[int, int] = field(default_factory=dict)
     """By a hash of its content, the first sample that has it."""
     copies: int = 0
+    with_gaps: int = 0
+    """Images that have pixels without data."""
     classes: Counter[int] = field(default_factory=Counter)
     """Pictures, or pixels where there are masks."""
     moments: NDArray[np.float64] | None = None
@@ -42,6 +46,7 @@ class Survey:
 
     def add(self, other: "Survey") -> None:
         self.faults += other.faults
+        self.with_gaps += other.with_gaps
         self.classes.update(other.classes)
         for content, index in other.contents.items():
             self.note(content, index)
@@ -69,15 +74,20 @@ def _moments(pixels: Pixels, full: float) -> NDArray[np.float64]:
     return total / full ** np.arange(3)[:, None]
 
 
-def _picture(reader: Reader, classes: int | None, void: int | None, full: float, index: int) -> Survey:
+def _picture(
+    reader: Reader, has_gaps: Callable[[str], bool], classes: int | None, void: int | None, full: float, index: int
+) -> Survey:
     survey, name = Survey(), reader.source.name(index)
     try:
         (group,) = reader.groups(np.array([index]), 0)
         image, mask = (None if part is None else whole(part) for part in group.held[0])
+        record = reader.source.locate(np.array([index]))[0].item()
+        survey.with_gaps = sum(map(has_gaps, reader.source.files(record)[:1]))
     except DataError as error:
         return Survey([str(error)])
     assert image is not None
-    if not np.isfinite(moments := _moments(image, full)).all():
+    known = image[((image != 0) & ~is_gap_mark(image)).any(axis=2)] if survey.with_gaps else image
+    if not np.isfinite(moments := _moments(known, full)).all():
         return Survey([f"{name} has values that are NaN or infinite."])
     survey.moments = moments
     if (image != image[:1, :1]).any():  # Blank tiles are alike without being copies.
@@ -95,8 +105,9 @@ def _picture(reader: Reader, classes: int | None, void: int | None, full: float,
 def _pictures(module: DataModule, source: ImageSource, split: Split) -> Iterator[Survey]:
     first_samples = np.unique(source.locate(np.arange(len(source)))[0], return_index=True)[1].tolist()
     classes, void = getattr(module, "num_classes", None), getattr(module, "void", None)
-    full = getattr(module, "max_value", None) or white(source.dtype)
-    read = partial(_picture, Reader(source, None, keep_jpegs=False), classes, void, full)
+    full = getattr(module, "given_white", None) or white(source.dtype)
+    has_gaps = module.decoder.has_gaps if isinstance(module, ImageDataModule) else lambda _: False
+    read = partial(_picture, Reader(source, None, keep_jpegs=False), has_gaps, classes, void, full)
     with ThreadPoolExecutor(module.num_workers or Placement().cores()) as pool:
         parts = (first_samples[start : start + _AT_ONCE] for start in range(0, len(first_samples), _AT_ONCE))
         yield from progress((each for part in parts for each in pool.map(read, part)), len(first_samples), split)

@@ -19,9 +19,7 @@ from datamodules.errors import DataError, reading
 
 _OPEN_FILES = 256
 _BUFFER_BYTES = 4096  # An example's headers lie together, and each system call hands the GIL to another thread.
-_LISTED: dict[str, Stamp] = {}
-"""Each file as `open_hdf5` last saw it, which is how a dataset counts its examples."""
-_OPENED_FOR = weakref.WeakKeyDictionary[object, set[tuple[str, Stamp]]]()
+_OPENED_FOR = weakref.WeakKeyDictionary[object, dict[str, Stamp]]()
 
 
 @contextmanager
@@ -39,7 +37,7 @@ def _opened(path: str, buffering: int) -> Iterator[tuple[int, Any]]:
 def open_hdf5(path: str) -> Iterator[Any]:
     """An `h5py.File`, whose errors name it. It is an error if the file changes within the block."""
     with reading(path), _opened(path, 0) as (descriptor, file):
-        stamp = _LISTED[path] = Stamp.of(descriptor)
+        stamp = Stamp.of(descriptor)
         try:
             yield file
         finally:
@@ -92,16 +90,16 @@ class OpenFile:
 
 
 @contextmanager
-def kept_open(path: str, owner: object) -> Iterator[OpenFile]:
+def kept_open(path: str, owner: object, listed: Stamp | None = None) -> Iterator[OpenFile]:
     """A file that stays open until `owner` is collected or many others have been read.
 
-    It is an error if it has changed since it was listed.
+    It is an error if it has changed since it was `listed`, or else since `owner` first read it.
     """
     with reading(path):
-        stamp = _LISTED.get(path) or _LISTED.setdefault(path, Stamp.at(path))
         if owner not in _OPENED_FOR:
-            weakref.finalize(owner, OPEN_FILES.discard, _OPENED_FOR.setdefault(owner, set())).atexit = False
-        _OPENED_FOR[owner].add((path, stamp))
+            weakref.finalize(owner, OPEN_FILES.discard, _OPENED_FOR.setdefault(owner, {}).items()).atexit = False
+        stamps = _OPENED_FOR[owner]
+        stamp = stamps.get(path) or stamps.setdefault(path, listed or Stamp.at(path))
         file = OPEN_FILES.get((path, stamp), lambda: OpenFile(path, stamp), _weight)
         try:
             yield file

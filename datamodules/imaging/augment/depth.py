@@ -8,15 +8,10 @@ from numpy.typing import DTypeLike
 
 from datamodules.core.order.rng import Draws
 from datamodules.imaging.augment.plan import ColorMatrix, Erase, Plan, Tone
-from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD, Recipe
+from datamodules.imaging.augment.recipe import Recipe
 from datamodules.imaging.source import white
 
 _SENSOR_RANGES = [(1 << bits) - 1 for bits in (8, 10, 12, 14, 16)]
-_PRETRAINED = (  # The mean and std of models that follow ImageNet, Inception and CLIP.
-    (IMAGENET_MEAN, IMAGENET_STD),
-    (0.5, 0.5),
-    ((0.481, 0.458, 0.408), (0.269, 0.261, 0.276)),
-)
 
 
 def used_range(highest: float, dtype: DTypeLike) -> float:
@@ -26,17 +21,6 @@ def used_range(highest: float, dtype: DTypeLike) -> float:
         return 1.0
     peak = next((top for top in _SENSOR_RANGES if top >= highest), highest)
     return peak if is_float else min(peak, white(dtype))
-
-
-def white_level(mean: Sequence[float] | float, std: Sequence[float] | float, dtype: DTypeLike, peak: float) -> float:
-    """The stored value that is 1 on the scale of `mean` and `std`, for images whose `used_range` is `peak`.
-
-    Statistics that were measured on the images are on the scale of their type. Those of a pretrained model are not,
-    and nor is a mean that would be brighter than any pixel.
-    """
-    given = np.resize(mean, 3), np.resize(std, 3)
-    pretrained = any(np.allclose(given, [np.resize(part, 3) for part in each], atol=1e-3) for each in _PRETRAINED)
-    return peak if pretrained or np.max(mean) * white(dtype) > peak else white(dtype)
 
 
 @dataclass(frozen=True)

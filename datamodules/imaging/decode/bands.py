@@ -50,16 +50,19 @@ class PixelFormat(NamedTuple):
     dtype: str = "uint8"
     bands: tuple[int, ...] | None = None
     """The stored channels to keep. None: all."""
-    marks_gaps: bool = False
-    """Whether missing values become `GAP_MARK`, and not 0. `dtype` is then float32, whatever the files hold."""
 
-    def convert(self, pixels: Pixels, path: str, no_data: float | None = None) -> tuple[Pixels, Gaps | None]:
-        """Decoded pixels in this format, with missing values filled, and the (H, W) pixels without data, if any."""
+    def convert(
+        self, pixels: Pixels, path: str, no_data: float | None = None, *, marks_gaps: bool = False
+    ) -> tuple[Pixels, Gaps | None]:
+        """Decoded pixels in this format, with 0 for missing values, and the (H, W) pixels that have no data, if any.
+
+        With `marks_gaps`, missing values become `GAP_MARK`, and pixels of any type become this format's float32.
+        """
         if self.bands is not None:
             if max(self.bands) >= pixels.shape[2]:
                 raise DataError(f"{path} has {pixels.shape[2]} bands, so there is no band {max(self.bands)}.")
             pixels = pixels[:, :, self.bands]
-        if storage_type(pixels.dtype) != self.dtype and not self.marks_gaps:
+        if storage_type(pixels.dtype) != self.dtype and not marks_gaps:
             raise DataError(f"{path} holds {pixels.dtype.name} values, but this dataset's pictures are {self.dtype}.")
         gaps = None
         if (missing := missing_values(pixels, no_data)) is not None:
@@ -67,7 +70,7 @@ class PixelFormat(NamedTuple):
             if no_data == 0 or pixels.dtype == np.uint8:
                 chance = (pixels == no_data) & ~missing.all(axis=2, keepdims=True)
                 missing = missing & ~chance
-            fill = np.float32(GAP_MARK) if self.marks_gaps else 0
+            fill = np.float32(GAP_MARK) if marks_gaps else 0
             pixels, gaps = np.where(missing, fill, pixels), np.asarray(missing.any(axis=2))
         return self._with_channels(np.ascontiguousarray(pixels, self.dtype), path), gaps
 

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageMode, ImageOps, JpegImagePlugin, PngImageP
 
 from datamodules.core.storage import storage
 from datamodules.errors import DataError, reading
-from datamodules.imaging.decode.bands import PixelFormat, storage_type
+from datamodules.imaging.decode.bands import PixelFormat, missing_values, storage_type
 from datamodules.imaging.decode.jpeg import Jpeg, Jpegs, TurnedJpeg
 from datamodules.imaging.decode.jpeg_header import CHANNELS, CUT, HEIGHT, TURNED, WIDTH, read_headers
 from datamodules.imaging.decode.orientation import SIDEWAYS, upright
@@ -242,6 +242,16 @@ class Decoder:
                 image.info.pop("transparency", None)
                 pixels = np.asarray(image.convert(_mode(image)))
             return np.atleast_3d(pixels)
+
+    def has_gaps(self, path: str) -> bool:
+        """Whether a file has values that are NaN, infinite or its no-data tag. Only a TIFF can."""
+        with reading(path):
+            if storage.read(path, 0, 4) not in TIFF_STARTS:
+                return False
+            tiff = Tiff(path, self.check_size)
+            if tiff.no_data is None and tiff.dtype.kind != "f":
+                return False
+            return missing_values(tiff.decode((0, 0, tiff.shape[0], tiff.shape[1]))[0], tiff.no_data) is not None
 
     def mask(self, path: str) -> tuple[Pixels | Lazy, MaskHeader]:
         """(H, W, C) values, and what they mean. A palette file gives its indices, and a 1-bit file 0 and 255."""

@@ -7,12 +7,14 @@ example_<i>/label: (H, W) class indices, (1, H, W) of 0 and 1, or (K, H, W) one-
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from datamodules.core.hdf5.files import OpenFile, kept_open, open_hdf5
+from datamodules.core.hdf5.stamps import Stamp
 from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
 from datamodules.core.manifest.named_files import key_of, published_splits
 from datamodules.core.schema import datamodule
@@ -27,7 +29,7 @@ from datamodules.segmentation.demo import scene
 from datamodules.segmentation.module import SegmentationDataModule
 from datamodules.segmentation.results.export import write_examples
 from datamodules.segmentation.samples.labels import PLAIN, VOID, distinct, plain_values, void_for
-from datamodules.segmentation.samples.pairs import ImageFormat, Pairs, Row, rows_of
+from datamodules.segmentation.samples.pairs import ImageFormat, Pairs, rows_of
 
 _ENDINGS = (".h5", ".hdf5")
 
@@ -35,8 +37,9 @@ _ENDINGS = (".h5", ".hdf5")
 class Examples(Pairs):
     """A row's name is that of its file, then a slash and its group."""
 
-    def __init__(self, rows: Sequence[Row], decoder: Decoder, image_format: ImageFormat, labeling: Any) -> None:
-        super().__init__(rows, decoder, image_format, labeling)
+    def __init__(self, records: Manifest, decoder: Decoder, image_format: ImageFormat, labeling: Any) -> None:
+        super().__init__(rows_of(records), decoder, image_format, labeling)
+        self._stamps: dict[str, Stamp] = dict(zip(records.locations, records.column("stamp"), strict=True))
         self._settings = self._settings, self.fingerprint  # Paths alone do not say which examples these are.
 
     def origin(self, record: int) -> Sequence[str]:
@@ -44,6 +47,9 @@ class Examples(Pairs):
 
     def _group(self, record: int) -> str:
         return self.name(record).rpartition("/")[2]
+
+    def _open(self, record: int) -> AbstractContextManager[OpenFile]:
+        return kept_open(path := self.files(record)[0], self, self._stamps[path])
 
     def _array(self, file: OpenFile, record: int, part: str) -> tuple[Any, Callable[[], Pixels]]:
         path, name = self.files(record)[0], f"{self._group(record)}/{part}"
@@ -54,12 +60,12 @@ class Examples(Pairs):
         return array, read
 
     def header(self, record: int, part: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        with kept_open(self.files(record)[0], self) as file:
+        with self._open(record) as file:
             array, _ = self._array(file, record, part)
             return array.shape, array.dtype
 
     def _values(self, record: int, part: str) -> Pixels:
-        with kept_open(self.files(record)[0], self) as file:
+        with self._open(record) as file:
             _, read = self._array(file, record, part)
             return read()
 
@@ -87,6 +93,7 @@ class Contents(NamedTuple):
     examples: int
     class_names: list[str]
     """Empty unless the file was exported by this package."""
+    stamp: Stamp
 
 
 def _contents(path: Path) -> Contents | DataError:
@@ -98,7 +105,7 @@ def _contents(path: Path) -> Contents | DataError:
                 raise DataError(f"{path} claims n_examples={count}, but holds {len(file)}.")
             if f"example_{count}" in file:
                 raise DataError(f"{path} claims n_examples={count}, but holds more, which would be left out.")
-            return Contents(count, [str(name) for name in file.attrs.get("class_names", ())])
+            return Contents(count, [str(name) for name in file.attrs.get("class_names", ())], Stamp.at(path))
     except DataError as error:
         return error
 
@@ -126,23 +133,25 @@ class Hdf5DataModule(SegmentationDataModule):
                     split=splits[path],
                     part=number,
                     class_names=contents.class_names or None,
+                    stamp=contents.stamp,
                 )
 
     def could_be_data(self, path: Path) -> bool:
         return path.name.lower().endswith((".hdf", ".he5", *(f"{ending}.gz" for ending in _ENDINGS)))
 
-    def _rows(self, records: Manifest) -> list[Row]:
+    def _readable(self, records: Manifest) -> Manifest:
         """Without the files that cannot be opened, which have no examples even to predict on."""
         if self.on_error == "raise":
             raise_first(list(filter(None, records.column("fault"))))
-        return rows_of(records.take(np.flatnonzero(~records.column("fault").astype(np.bool_))))
+        return records.take(np.flatnonzero(~records.column("fault").astype(np.bool_)))
 
     def _unconverted(self) -> Examples:
         def find() -> Examples:
             manifest = self.splits.manifest
-            if not (rows := self._rows(manifest.take(manifest.rows_of("train", "val", None))) or self._rows(manifest)):
+            records = self._readable(manifest.take(manifest.rows_of("train", "val", None))) or self._readable(manifest)
+            if not records:
                 raise DataError(f"The HDF5 files in {self.data_dir} hold no examples.")
-            return Examples(rows, self.decoder, ImageFormat(1), None)
+            return Examples(records, self.decoder, ImageFormat(1), None)
 
         return self.remember("unconverted", find)
 
@@ -188,7 +197,7 @@ class Hdf5DataModule(SegmentationDataModule):
         )
         image_format = self.image_format(channels, storage_type(dtype))
         return Examples(
-            self._rows(self.records(split)), self.decoder, image_format, None if split == "predict" else labeling
+            self._readable(self.records(split)), self.decoder, image_format, None if split == "predict" else labeling
         )
 
     def write_demo(self, folder: Path) -> None:

@@ -24,11 +24,12 @@ from datamodules.core.manifest.shards import SampleParts
 from datamodules.core.schema import Count, Whole, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
+from datamodules.imaging.augment.depth import used_range
 from datamodules.imaging.decode.decoder import Decoder, MaskHeader, Outline, common_format
 from datamodules.imaging.decode.orientation import upright
 from datamodules.imaging.files import IMAGE_ENDINGS, UNREAD, images_below
 from datamodules.imaging.render.resize import whole
-from datamodules.imaging.source import Lazy, Pixels
+from datamodules.imaging.source import Lazy, Pixels, white
 from datamodules.segmentation.demo import scene
 from datamodules.segmentation.mask_folder.annotations import Annotations
 from datamodules.segmentation.mask_folder.conventions import values_in
@@ -242,7 +243,12 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
     def reading_notes(self) -> list[str]:
         outlines = self._outlines()
         channels, dtype = common_format(outlines, any_channels=True)
-        notes = [f"Images have {channels} bands of {dtype}."] * (dtype != "uint8" or channels not in (1, 3))
+        notes = [f"Images have {channels} bands of {dtype}."] * (dtype == "uint8" and channels not in (1, 3))
+        if dtype != "uint8":
+            peak = used_range(self.build_pairs("train").brightest(), dtype)
+            notes.append(
+                f"Images have {channels} bands of {dtype}, with values up to {peak:g}. White is {white(dtype):g}."
+            )
         if tagged := sum(outline.no_data is not None for outline in outlines.values()):
             notes.append(f"{tagged:,} images have a no-data tag. Such pixels are 0 in the image and void in the mask.")
         return notes + describe(self._appearance(), self._headers().values())

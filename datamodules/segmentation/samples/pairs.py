@@ -89,9 +89,9 @@ class ImageFormat:
             return picture
         return np.pad(whole(picture), ((0, self.size[0] - tile[0]), (0, self.size[1] - tile[1]), (0, 0)), "wrap")
 
-    @property
-    def pixels(self) -> PixelFormat:
-        return PixelFormat(self.channels, self.dtype, self.bands, self.marks_gaps)
+    def convert(self, pixels: Pixels, path: str, no_data: float | None = None) -> tuple[Pixels, Gaps | None]:
+        pixel_format = PixelFormat(self.channels, self.dtype, self.bands)
+        return pixel_format.convert(pixels, path, no_data, marks_gaps=self.marks_gaps)
 
 
 class _Deferred:
@@ -114,8 +114,8 @@ class _Deferred:
 class _TiffImage:
     """A TIFF in a dataset's format. The gaps of the last box are kept, since its mask asks for them next."""
 
-    def __init__(self, tiff: Tiff, pixel_format: PixelFormat, path: str) -> None:
-        self._tiff, self._format, self._path = tiff, pixel_format, path
+    def __init__(self, tiff: Tiff, image_format: ImageFormat, path: str) -> None:
+        self._tiff, self._format, self._path = tiff, image_format, path
         self._last: tuple[Box | None, Gaps | None] = None, None
 
     def pixels(self, box: Box) -> Pixels:
@@ -176,11 +176,11 @@ class Pairs(Masked):
         origin, picture = self.origin(record), self.stored_picture(record)
         image: Pixels | Lazy
         if isinstance(picture, Tiff):
-            tiff = _TiffImage(picture, self.format.pixels, origin[0])
+            tiff = _TiffImage(picture, self.format, origin[0])
             image, gaps = _Deferred((*picture.shape[:2], self.channels), tiff.pixels), None
         else:
             stored = picture if isinstance(picture, np.ndarray) else whole(picture)
-            image, gaps = self.format.pixels.convert(stored, origin[0])
+            image, gaps = self.format.convert(stored, origin[0])
         if self.labeling is None:
             return Record(self.format.fitted(image))
         mask = labels = self._classes(record)

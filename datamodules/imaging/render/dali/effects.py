@@ -104,7 +104,7 @@ def _tops(effect: Tone, pixels: PixelType) -> NDArray[np.float32]:
 
 @stage.register
 def _(effect: Levels, pixels: PixelType) -> Stage:
-    inputs = {"bits": effect.bits, "threshold": effect.threshold}
+    inputs: dict[str, NDArray[Any]] = {"bits": effect.bits, "threshold": effect.threshold}
     if pixels.dali == types.UINT8:
         return Stage(_levels, inputs)
     return Stage(_deep_levels, inputs | {"top": _tops(effect, pixels)})
