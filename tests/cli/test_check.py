@@ -85,7 +85,7 @@ def test_a_token_file_s_header_is_not_counted(check, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a.bin").write_bytes(llm_c(TOKENS))
     assert "train  4 samples" in check("gpt_hdf5", "max_sequence_length=10")
-    assert "token id 1020" in check("gpt_hdf5", "max_sequence_length=10", "vocab_size=1020", status=1)
+    assert "outside the vocabulary of 1,020" in check("gpt_hdf5", "max_sequence_length=10", "vocab_size=1020", status=1)
 
 
 @pytest.mark.parametrize("name", ["gpt_text", "huggingface"])
