@@ -10,7 +10,7 @@ from PIL import Image
 
 from datamodules.errors import DataError
 from datamodules.imaging.decode.bands import PixelFormat
-from datamodules.imaging.decode.decoder import Outline, _without_alpha
+from datamodules.imaging.decode.decoder import Outline, without_alpha
 from datamodules.imaging.depth import Depth, format_for
 from datamodules.imaging.source import Pixels
 
@@ -34,7 +34,7 @@ def channels_last(picture: Any) -> Pixels:
     """(H, W, C) values as they are stored. Pillow's 8-bit images become RGB."""
     if isinstance(picture, Image.Image) and picture.mode != "F" and not picture.mode.startswith("I"):
         if picture.has_transparency_data:
-            return _without_alpha(np.asarray(picture.convert("RGBA")))
+            return without_alpha(np.asarray(picture.convert("RGBA")))
         return np.asarray(picture.convert("RGB"))
     is_tensor = isinstance(picture, torch.Tensor)
     pixels = np.asarray(picture.float() if is_tensor and picture.dtype == torch.bfloat16 else picture)
@@ -119,4 +119,4 @@ def in_format(pixels: Pixels, pixel_format: PixelFormat | None, name: str) -> Pi
     if (channels := pixels.shape[2]) not in _USUAL_CHANNELS:
         raise DataError(f"{name} has {channels} bands, among RGB images. Set bands to those to keep.")
     pixels = _as_bytes(pixels, name)
-    return np.repeat(pixels, 3, axis=2) if channels == 1 else _without_alpha(pixels) if channels == 4 else pixels
+    return np.repeat(pixels, 3, axis=2) if channels == 1 else without_alpha(pixels) if channels == 4 else pixels

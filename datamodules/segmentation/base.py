@@ -3,7 +3,9 @@
 import colorsys
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -12,6 +14,7 @@ import torch
 from lightning.pytorch import Callback
 from pydantic import BeforeValidator, Field
 
+from datamodules.core.loader.loader import Loader, TrainingLoader
 from datamodules.core.schema import Count, Share, datamodule
 from datamodules.core.source import Split
 from datamodules.core.workers.parallel import parallel_map
@@ -280,11 +283,35 @@ class SegmentationBase(MaskCheckpointing):
         """A normalised (C, H, W) picture in its true colours, as (H, W, C) from 0 to 1. None if it has none."""
         return None
 
+    def show(self, split: Split = "train", count: int = 8, epoch: int = 0) -> "Figure":
+        """Draw the first `count` samples of an epoch, with their names. Each is a batch, so their sizes may differ."""
+        if count < 1:
+            raise ConfigError(f"count must be at least 1, not {count}.")
+        singly = {"batch_size": 1, "global_batch_size": None, "val_batch_size": 1, "partitions": None}
+        snapshot = self.snapshot(for_loading=True, use_worker_cache=False, num_workers=0, with_index=True, **singly)
+        if not len(snapshot.source(split)):
+            raise DataError(f"There are no {split} samples to draw. Set val_fraction or val_data_dir.")
+        loader = (TrainingLoader if split == "train" else Loader)(snapshot.loader_spec(split))
+        if isinstance(loader, TrainingLoader):
+            loader.set_epoch(epoch)
+        with closing(loader.shard(0, 1).to("cpu")):
+            return snapshot._plot(islice(loader, count), split)
+
     def plot(self, batch: Any, split: Split) -> "Figure":
-        from datamodules.segmentation.results.plot import Classes, plot_batch  # noqa: PLC0415
+        return self._plot([batch], split)
+
+    def _plot(self, batches: Iterable[Any], split: Split) -> "Figure":
+        from datamodules.segmentation.results.plot import Classes, Sample, plot_samples  # noqa: PLC0415
+
+        source = self.source(split)
+
+        def samples() -> Iterator[Sample]:
+            for image, target, *index in batches:
+                labels = self.class_indices(target)
+                labels = labels.masked_fill(labels == self._target_void, self.class_count)
+                for row in range(len(image)):
+                    name = source.name(int(index[0][row])) if index else f"sample {row}"
+                    yield Sample(name, image[row], None if source.mask_dtype is None else labels[row])
 
         classes = Classes(self.class_names, self.class_colors)
-        display = partial(self.displayed, split=split)
-        labels = self.class_indices(batch[1])
-        labels = labels.masked_fill(labels == self._target_void, self.class_count)
-        return plot_batch(batch, labels, classes, self.source(split), display)
+        return plot_samples(samples(), classes, partial(self.displayed, split=split))

@@ -15,7 +15,7 @@ from datamodules.core.schema import Count, Positive, Share, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError
 from datamodules.imaging.augment.color import ColorJitter
-from datamodules.imaging.augment.depth import InRange, used_range
+from datamodules.imaging.augment.depth import InRange
 from datamodules.imaging.augment.geometric import RandomCrop, RandomFlip, RandomTurn
 from datamodules.imaging.augment.recipe import Normalization, Recipe
 from datamodules.imaging.batch import Batch, IndexedBatch, make_batch
@@ -256,7 +256,7 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
             return 0.0 if self._standardises else 1.0
         if not isinstance(pairs := pictures_of(source), Pairs):
             return 1.0
-        return used_range(self.remember("brightest", pairs.brightest), source.dtype) / white(source.dtype)
+        return self.remember("peak", pairs.peak) / white(source.dtype)
 
     def _collate(self, source: ImageSource, split: Split, parts: Rendered) -> Batch | IndexedBatch:
         image = parts.views[0]

@@ -145,7 +145,7 @@ def test_labelme_shapes_are_drawn_in_order_with_their_outlines(tmp_path):
     pen.polygon([(2.5, 2), (30, 5.2), (9, 33.7)], 2, 2)
     pen.rectangle((10, 5, 20, 15), 1)
     pen.ellipse((35, 25, 45, 35), 1, 1)
-    pen.line([(35, 2), (45, 12), (49, 2)], 2, 10)
+    pen.line([(35, 2), (45, 12), (49, 2)], 2, 10, "curve")
     pen.ellipse((1, 31, 11, 41), 255, 255)
     pen.rectangle((12, 7, 13, 8), 0)
     pen.point([(0, 1), (1, 2), (2, 3)], 1)
@@ -190,3 +190,10 @@ def test_annotations_are_read_from_an_archive(tmp_path):
     coco(tmp_path / "data/labels.json", {"a.png": [(3, SQUARE)]})
     archive = shutil.make_archive(tmp_path / "export", "zip", images(tmp_path / "data", "a.png"))
     assert everything(module("mask_folder", archive, annotations="labels.json", val_fraction=0))[1].sum() == 100
+
+
+def test_labelme_s_export_to_coco_has_pictures_of_the_shapes(tmp_path):
+    coco(tmp_path / "annotations.json", {"JPEGImages/a.jpg": [(3, SQUARE)]})
+    images(tmp_path, "JPEGImages/a.jpg", "Visualization/a.jpg")
+    dm = module("mask_folder", tmp_path, annotations="annotations.json", val_fraction=0)
+    assert names(dm, "train") == ["JPEGImages/a.jpg"]

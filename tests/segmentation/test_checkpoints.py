@@ -56,8 +56,7 @@ def test_new_volumes_get_the_checkpoint_s_window():
     module = datamodules.create("volume_folder", predict_dir=images)
     assert len(quiet_trainer(limit_predict_batches=1).predict(model, module, ckpt_path="run.ckpt")) == 1
     assert (module.intensity_window, module.crop_shape, module.num_classes) == ((0, 200), (16, 24, 24), 3)
-    with pytest.raises(ConfigError, match="not image files"):
-        datamodules.load_preprocessing("run.ckpt")
+    assert datamodules.load_preprocessing("run.ckpt")(images / "case00.npy").shape == (1, 20, 36, 40)
 
 
 def test_a_loaded_unet_carries_its_preprocessing_and_classes():

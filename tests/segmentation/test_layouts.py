@@ -1,5 +1,7 @@
 """Public datasets' layouts, read by `mask_folder`."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -116,3 +118,24 @@ def test_voc_follows_its_lists(tmp_path, lists):
 def test_lists_that_do_not_fit_the_files_are_refused(tmp_path, lists, message):
     with pytest.raises(DataError, match=message):
         voc(tmp_path, **lists).setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("pair", "settings"),
+    [
+        (("images/{}.png", "masks/{}.png"), {}),
+        (("{}.png", "{}_mask.png"), {"images_dir": ".", "masks_dir": ".", "mask_suffix": "_mask"}),
+    ],
+)
+def test_a_zip_of_the_folder_has_the_folder_s_holdout(tmp_path, pair, settings):
+    write(tmp_path / "roads", [[path.format(number) for path in pair] for number in range(12)])
+    archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path, "roads")
+    folder, packed = (
+        module("mask_folder", root, val_fraction=0.3, **settings) for root in (tmp_path / "roads", archive)
+    )
+    assert splits_of(folder, "train", "val") == splits_of(packed, "train", "val")
+
+
+def test_an_unknown_layout_is_refused_with_its_folders(tmp_path):
+    with pytest.raises(DataError, match=r"in: gt, rgb\. Set images_dir"):
+        module("mask_folder", write(tmp_path, [("rgb/a.png", "gt/a.png")])).setup()

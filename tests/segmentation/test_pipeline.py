@@ -148,3 +148,9 @@ def test_the_plot_names_the_classes_present_as_plain_text(tmp_path):
     figure = folder_of(tmp_path, [MASK], class_names=["_a", r"$\nonsense$", "c", "absent"]).show()
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_a", r"$\nonsense$", "c"]
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_samples_of_different_sizes_are_drawn_with_their_names(tmp_path, backend):
+    figure = folder_of(tmp_path, [noise(8, 12, top=2), noise(10, 6, top=2)], backend=backend).show()
+    drawn = [(panel.get_title(), panel.images[0].get_array().shape) for panel in figure.axes[::2]]
+    assert drawn == [("0.png", (8, 12, 3)), ("1.png", (10, 6, 3))]

@@ -4,23 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from datamodules.core.order.rng import Draws
 from datamodules.imaging.augment.plan import ColorMatrix, Erase, Plan, Tone
 from datamodules.imaging.augment.recipe import Recipe
-from datamodules.imaging.source import white
-
-_SENSOR_RANGES = [(1 << bits) - 1 for bits in (8, 10, 12, 14, 16)]
-
-
-def used_range(highest: float, dtype: DTypeLike) -> float:
-    """The top of the range that images with values up to `highest` use, such as 4095 for 12 bits."""
-    is_float = np.dtype(dtype).kind == "f"
-    if is_float and highest < 2:  # Reflectances and resampled floats overshoot 1 a little.
-        return 1.0
-    peak = next((top for top in _SENSOR_RANGES if top >= highest), highest)
-    return peak if is_float else min(peak, white(dtype))
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def _tiff_header(tiff: Tiff) -> MaskHeader:
     return MaskHeader(_palette(colors.astype(np.uint8).tobytes(), b""), no_data=tiff.no_data)
 
 
-def _without_alpha(pixels: Pixels) -> Pixels:
+def without_alpha(pixels: Pixels) -> Pixels:
     """RGBA as RGB. A shape that is drawn in alpha alone is laid on white, or on black if its paint is light."""
     colors, alpha = pixels[:, :, :3], pixels[:, :, 3:]
     if alpha.min() == alpha.max() or (colors != colors[0, 0]).any():
@@ -325,7 +325,7 @@ class Decoder:
             )
         pixels = _eight_bits(tiff.decode((0, 0, tiff.shape[0], tiff.shape[1]))[0], path)
         if tiff.alpha:
-            pixels = _without_alpha(pixels if tiff.shape[2] == 4 else pixels[:, :, [0, 0, 0, 1]])
+            pixels = without_alpha(pixels if tiff.shape[2] == 4 else pixels[:, :, [0, 0, 0, 1]])
         return PixelFormat(3).convert(pixels, path, tiff.no_data if tiff.dtype == np.uint8 else None)[0]
 
     def _open(self, data: bytes, path: str, *, turn: bool = True) -> Image.Image:
@@ -343,5 +343,5 @@ class Decoder:
             elif (png := png_header(data)) and png.bits == 16:
                 _eight_bits(imagecodecs.png_decode(data)[:, :, : 3 if png.channels > 2 else 1], path)
             if image.has_transparency_data:
-                return _without_alpha(np.asarray(image.convert("RGBA")))
+                return without_alpha(np.asarray(image.convert("RGBA")))
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

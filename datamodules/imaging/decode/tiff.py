@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,11 @@ _JPEG, _ORIENTATION, _SEPARATE, _GDAL_NODATA = 7, 274, 2, 42113
 logging.getLogger("tifffile").addFilter(lambda record: "parsing GDAL_NODATA" not in record.getMessage())
 
 
-def open_tiff(path: str) -> Any:
+@contextmanager
+def open_tiff(path: str) -> Iterator[Any]:
     """The one file at `path`. Microscopy formats can name other files, which are not followed."""
-    return tifffile.TiffFile(storage.local_path(path), is_ome=False, is_mmstack=False, is_ndtiff=False)
+    with storage.open(path) as raw, tifffile.TiffFile(raw, is_ome=False, is_mmstack=False, is_ndtiff=False) as file:
+        yield file
 
 
 class Tiff:
@@ -97,12 +100,19 @@ class Tiff:
                 with open_tiff(self._path) as file:
                     picture = np.moveaxis(file.asarray().squeeze(), self._band_axis, -1)
             elif self._raw is not None:
-                planes = (self._planes, *self._stored_size, self.shape[2] // self._planes)
-                mapped = np.memmap(storage.local_path(self._path), self._raw, "r", self._offsets.item(0), planes)
-                picture = mapped[0] if self._planes == 1 else np.moveaxis(mapped[..., 0], 0, -1)
+                return self._from_rows(box, self._raw)
             else:
                 return self._from_cells(box)
             return np.array(picture[top:bottom, left:right], self.dtype, order="C")
+
+    def _from_rows(self, box: Box, raw: np.dtype[Any]) -> Pixels:
+        (top, left, bottom, right), (height, width) = box, self._stored_size
+        bands = self.shape[2] // self._planes
+        out, line = np.empty((bottom - top, right - left, self.shape[2]), self.dtype), width * bands * raw.itemsize
+        for plane in range(self._planes):
+            rows = storage.view(self._path, self._offsets.item(0) + (plane * height + top) * line, len(out) * line)
+            out[:, :, plane : plane + bands] = rows.view(raw).reshape(-1, width, bands)[:, left:right]
+        return out
 
     def _from_cells(self, box: Box) -> Pixels:
         (top, left, bottom, right), (tall, wide) = box, self._cell
@@ -111,7 +121,7 @@ class Tiff:
         if self.no_data and not self._lengths.all():
             out[:] = self.no_data
         rows, columns = range(top // tall, math.ceil(bottom / tall)), range(left // wide, math.ceil(right / wide))
-        with storage.open(self._path, buffering=0) as file:
+        with storage.open(self._path) as file:
             for plane, row, column in itertools.product(range(self._planes), rows, columns):
                 number = (plane * down + row) * across + column
                 if not self._lengths[number]:  # A sparse file leaves out cells that are all zero, or have no data.

@@ -3,7 +3,8 @@
 import json
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from datamodules.core.manifest import Listing, ManifestBuilder
 from datamodules.core.manifest.exclude import Exclusion, exclude_setting
 from datamodules.core.manifest.kinds import stem_of
 from datamodules.core.manifest.listing import joined, name_of, parent_of
-from datamodules.core.manifest.named_files import key_of, published_splits
+from datamodules.core.manifest.named_files import published_splits
 from datamodules.core.manifest.roots import Root, inner_path
 from datamodules.core.source import Split
 from datamodules.core.splits.names import folded, sibling_splits, split_of_path
@@ -23,7 +24,12 @@ from datamodules.imaging.files import UNREAD, images_below
 from datamodules.segmentation.mask_folder.coco import read_coco
 from datamodules.segmentation.mask_folder.labelme import read_labelme
 from datamodules.segmentation.mask_folder.shapes import Drawing
-from datamodules.segmentation.mask_folder.splits import image_splits, refuse_unlabelled_test
+from datamodules.segmentation.mask_folder.splits import (
+    image_splits,
+    record_key,
+    refuse_unlabelled_test,
+    wrapping_folders,
+)
 
 
 class _Json(NamedTuple):
@@ -158,6 +164,7 @@ class Annotations(NamedTuple):
         for path, split, columns in self._drawn(files, found, paths):
             drawn[path].append((split, columns))
         folders = set(map(parent_of, drawn))
+        found.leave_out(_visualizations(paths, drawn), "labelme's pictures of the annotations")
         paths = [path for path in paths if parent_of(path) in folders or split_of_path(path) == "test"]
         if any(split for own in drawn.values() for split, _ in own):
             published = {
@@ -166,6 +173,7 @@ class Annotations(NamedTuple):
         else:
             published = image_splits(files, found, paths, drawn)
         unlabelled = refuse_unlabelled_test(files, found, published, drawn)
+        key_of = partial(record_key, wrapping=wrapping_folders(files))
         for path, splits in sorted(published.items(), key=lambda item: key_of(item[0])):
             for split in splits:
                 own = [(_evaluation_first(named, split), columns) for named, columns in drawn.get(path, ())]
@@ -177,6 +185,12 @@ class Annotations(NamedTuple):
                     found.refuse(path, DataError(f"{twice} Keep one entry, or narrow annotations."))
                 for final, columns in dict(own).items():
                     found.add(path, key=key_of(path), split=final, **columns)
+
+
+def _visualizations(paths: Sequence[str], drawn: Collection[str]) -> list[str]:
+    """labelme's export to COCO draws each image's shapes in a folder beside the images' own."""
+    beside = {joined(parent_of(parent_of(path)), f"Visualization/{stem_of(name_of(path))}.jpg") for path in drawn}
+    return [path for path in paths if path in beside]
 
 
 def _evaluation_first(*splits: Split | None) -> Split | None:

@@ -52,7 +52,7 @@ def paint_labelme(mask: Pixels, label: int, kind: str, geometry: Any) -> None:
         radius = math.sqrt(((points[0] - points[1]) ** 2).sum()) if kind == "circle" else _POINT_RADIUS
         pen.ellipse([*points[0] - radius, *points[0] + radius], fill=1, outline=1)
     elif kind in ("line", "linestrip"):
-        pen.line(points.reshape(-1).tolist(), fill=1, width=_LINE_WIDTH)
+        pen.line(points.reshape(-1).tolist(), fill=1, width=_LINE_WIDTH, joint="curve")
     else:
         raise ValueError(f"labelme makes no mask of the shape_type '{kind}'.")
     if box := layer.getbbox():

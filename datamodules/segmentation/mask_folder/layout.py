@@ -9,11 +9,16 @@ from pathlib import PurePosixPath
 from datamodules.core.manifest import Listing, ManifestBuilder
 from datamodules.core.manifest.kinds import stem_of
 from datamodules.core.manifest.listing import joined, name_of, parent_of
-from datamodules.core.manifest.named_files import key_of
+from datamodules.core.model_inputs import listed
 from datamodules.core.source import Split
 from datamodules.core.splits.names import SPELLINGS, folded, split_named, split_of_path
 from datamodules.errors import MissingDataError
-from datamodules.segmentation.mask_folder.splits import image_splits, refuse_unlabelled_test
+from datamodules.segmentation.mask_folder.splits import (
+    image_splits,
+    record_key,
+    refuse_unlabelled_test,
+    wrapping_folders,
+)
 from datamodules.segmentation.samples.pairing import missing_mask, paired
 
 Parts = tuple[str, ...]
@@ -92,9 +97,9 @@ class Naming:
         assert around is not None
         return around
 
-    def key(self, image: str) -> str:
+    def key(self, image: str, wrapping: Sequence[str]) -> str:
         above, below = self._place(image)
-        return key_of("/".join([*above, *below, name_of(image)]))
+        return record_key("/".join([*above, *below, name_of(image)]), wrapping)
 
     def missing(self, files: Listing, image: str, ending: str) -> MissingDataError:
         above, below = self._place(image)
@@ -131,10 +136,12 @@ def _pairs(
 def add_pairs(files: Listing, found: ManifestBuilder, naming: Naming, paths: list[str], ending: str) -> None:
     """A record for each image among `paths`. `ending` is that of a usual mask, for messages."""
     if not (pairs := {image: (mask, own) for image, mask, own in _pairs(files, found, naming, paths)}):
+        folders = sorted({parent_of(path) or "." for path in paths})
+        others = f"It has such files in: {listed(folders, 8)}. " if folders else ""
+        drawn = ", or annotations to a COCO or labelme file or folder" * (ending == ".png")
         raise MissingDataError(
-            f"{files.root} has no '{naming.images}' or 'train/{naming.images}' folder with images in it. Set "
-            "images_dir and masks_dir to your folders' names, or annotations to a COCO or labelme file or folder. "
-            "Pictures alone go in predict_dir."
+            f"{files.root} has no '{naming.images}' or 'train/{naming.images}' folder with images in it. {others}Set "
+            f"images_dir and masks_dir to your folders' names{drawn}. Images without labels go in predict_dir."
         )
     labelled = {image for image, (mask, _) in pairs.items() if mask}
     if any(own.split for _, own in pairs.values()):
@@ -146,7 +153,8 @@ def add_pairs(files: Listing, found: ManifestBuilder, naming: Naming, paths: lis
         splits = image_splits(files, found, list(pairs), labelled)
     found.leave_out(filter(naming.is_for_another_task, files.files), "for other tasks")
     unlabelled = refuse_unlabelled_test(files, found, splits, labelled)
-    keys = {image: pairs[image][1].key(image) for image in splits}
+    wrapping = wrapping_folders(files)
+    keys = {image: pairs[image][1].key(image, wrapping) for image in splits}
     for image in sorted(splits, key=keys.__getitem__):
         mask, own = pairs[image]
         for split in splits[image]:

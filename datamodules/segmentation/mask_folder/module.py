@@ -24,7 +24,6 @@ from datamodules.core.manifest.shards import SampleParts
 from datamodules.core.schema import Count, Whole, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
-from datamodules.imaging.augment.depth import used_range
 from datamodules.imaging.decode.decoder import Decoder, MaskHeader, Outline, common_format
 from datamodules.imaging.decode.orientation import upright
 from datamodules.imaging.files import IMAGE_ENDINGS, UNREAD, images_below
@@ -245,7 +244,7 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
         channels, dtype = common_format(outlines, any_channels=True)
         notes = [f"Images have {channels} bands of {dtype}."] * (dtype == "uint8" and channels not in (1, 3))
         if dtype != "uint8":
-            peak = used_range(self.build_pairs("train").brightest(), dtype)
+            peak = self.build_pairs("train").peak()
             notes.append(
                 f"Images have {channels} bands of {dtype}, with values up to {peak:g}. White is {white(dtype):g}."
             )

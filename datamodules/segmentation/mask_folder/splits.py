@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from datamodules.core.manifest import Listing, ManifestBuilder
 from datamodules.core.manifest.exclude import exclude_setting
-from datamodules.core.manifest.kinds import stem_of
-from datamodules.core.manifest.listing import name_of, parent_of
-from datamodules.core.manifest.named_files import published_splits
+from datamodules.core.manifest.kinds import is_never_data, stem_of
+from datamodules.core.manifest.listing import joined, name_of, parent_of
+from datamodules.core.manifest.named_files import key_of, published_splits
 from datamodules.core.source import Split
 from datamodules.core.splits.names import folded, split_named, split_of_path, splits_of_files
 from datamodules.core.storage import storage
@@ -121,6 +121,21 @@ def image_splits(files: Listing, found: ManifestBuilder, images: Sequence[str], 
         if found.role == "data":
             splits = dict(zip(images, splits_of_files(map(name_of, images)) or splits.values(), strict=True))
     return {image: [split] for image, split in splits.items()}
+
+
+def wrapping_folders(files: Listing) -> list[str]:
+    """The folders that hold nothing but the next one, or at last the dataset, as an archive's top folder does."""
+    folder = ""
+    while len(inner := files.subfolders(folder)) == 1 and all(map(is_never_data, files.names_in(folder))):
+        folder = joined(folder, inner[0])
+    return folder.split("/") if folder else []
+
+
+def record_key(path: str, wrapping: Sequence[str]) -> str:
+    """Without the `wrapping_folders`, so that a folder and a zip of it have the same holdout."""
+    for folder in wrapping:
+        path = path.removeprefix(f"{folder}/")
+    return key_of(path)
 
 
 def refuse_unlabelled_test(

@@ -1,8 +1,8 @@
-"""Drawing a batch: masks over their pictures, and for a volume some of its slices."""
+"""Drawing samples: masks over their pictures, and for a volume some of its slices."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from datamodules.core.display.figure import PLAIN_TEXT, panels
-from datamodules.imaging.source import ImageSource, Pixels
+from datamodules.imaging.source import Pixels
 from datamodules.segmentation.samples.labels import Color
 
 _SLICES, _LONGEST, _OPACITY, _MOST_NAMES = 5, 1024, 0.5, 64
@@ -45,35 +45,44 @@ class Classes(NamedTuple):
     colors: list[Color]
 
 
-def plot_batch(
-    batch: Any, indices: torch.Tensor, classes: Classes, source: ImageSource, display: Callable[[Pixels], Pixels | None]
-) -> Figure:
+class Sample(NamedTuple):
+    name: str
+    image: torch.Tensor
+    labels: torch.Tensor | None
+    """Class indices, with the number of classes for void."""
+
+
+def plot_samples(samples: Iterable[Sample], classes: Classes, display: Callable[[Pixels], Pixels | None]) -> Figure:
     """A picture stands beside its overlay, and a volume takes a row of slices. `display` undoes the normalisation."""
-    names, stride = classes.names, math.ceil(max(batch[0].shape[-2:]) / _LONGEST)
-    images, labels = (part[..., ::stride, ::stride].cpu() for part in (batch[0], indices))
-    labels, labelled = labels.clamp(max=len(names)), source.mask_dtype is not None
+    names = classes.names
     palette = np.c_[np.array([*classes.colors, (255, 255, 255)]) / 255, np.full(len(names) + 1, _OPACITY)]
     palette[0, 3] *= names[0] != "background"
 
     views: list[tuple[Pixels, Pixels | None, str]] = []
-    for row, (image, mask) in enumerate(zip(images.float().numpy(), labels.numpy(), strict=True)):
-        name = source.name(int(batch[2][row])) if len(batch) > 2 else f"sample {row}"
-        if mask.ndim == 3:
-            for z in ((np.arange(_SLICES) + 0.5) * len(mask) / _SLICES).astype(int):
-                colors = _overlay(palette, mask[z]) if labelled else None
+    present, are_volumes = set[int](), False
+    for name, full, labels in samples:
+        stride, are_volumes = math.ceil(max(full.shape[-2:]) / _LONGEST), full.ndim == 4
+        image, mask = full[..., ::stride, ::stride].cpu().float().numpy(), None
+        if labels is not None:
+            mask = labels[..., ::stride, ::stride].cpu().clamp(max=len(names)).numpy()
+            present.update(np.flatnonzero(np.bincount(mask.reshape(-1))).tolist())
+        if are_volumes:
+            for z in ((np.arange(_SLICES) + 0.5) * image.shape[1] / _SLICES).astype(int):
+                colors = None if mask is None else _overlay(palette, mask[z])
                 views.append((_stretched(image[:1, z]), colors, f"{name}, slice {z}"))
         else:
             picture = true if (true := display(image)) is not None else _stretched(image)
-            views += [(picture, None, name.rpartition("/")[2]), (picture, _overlay(palette, mask), "")][: 1 + labelled]
+            views.append((picture, None, name.rpartition("/")[2]))
+            views += [] if mask is None else [(picture, _overlay(palette, mask), "")]
 
-    aspect = min(max(images.shape[-1] / images.shape[-2], 0.5), 6.0)
-    columns = min(_SLICES if labels.ndim == 4 else 2 if aspect > 3 else 4, len(views))
+    aspect = min(max(float(np.median([view[0].shape[1] / view[0].shape[0] for view in views])), 0.5), 6.0)
+    columns = min(_SLICES if are_volumes else 2 if aspect > 3 else 4, len(views))
     width = 2.2 * math.sqrt(aspect)
     figure, axes = panels(math.ceil(len(views) / columns), columns, width, width / aspect + 0.25)
     for panel, view in zip(axes, views, strict=False):
         _draw(panel, *view)
-    if labelled:
-        shown, names = labels.unique().tolist()[:_MOST_NAMES], [*names, "not scored"]
+    if present:
+        shown, names = sorted(present)[:_MOST_NAMES], [*names, "not scored"]
         handles = [Patch(facecolor=palette[k, :3] if palette[k, 3] else "none", edgecolor="grey") for k in shown]
         if shown[-1] == len(palette) - 1:
             handles[-1].set(hatch="//////", edgecolor="black")

@@ -18,13 +18,14 @@ from datamodules.errors import DataError
 from datamodules.imaging.decode.bands import Gaps, PixelFormat
 from datamodules.imaging.decode.decoder import Decoder, MaskHeader
 from datamodules.imaging.decode.tiff import Tiff
+from datamodules.imaging.depth import Depth, spread
 from datamodules.imaging.render.resize import resized, whole
 from datamodules.imaging.source import Box, FileSource, Lazy, Pixels, Record
 from datamodules.segmentation.samples.labels import CANNOT_MARK_VOID, Labeling
 
 Row = tuple[str, ...]
 """A record's name, its picture's path and, if it has one, its mask's path."""
-_SAMPLED, _SAMPLED_SIDE = 16, 1024
+_SAMPLED_SIDE = 1024
 
 
 class Masked(FileSource):
@@ -220,15 +221,15 @@ class Pairs(Masked):
             return whole(mask)
         return whole(self.format.fitted(self._classes(record), labels=True))
 
-    def brightest(self) -> float:
-        """The highest value in the middles of a few evenly spaced pictures."""
+    def peak(self) -> float:
+        """The top of the range that the middles of a few pictures use, such as 4095 for 12 bits."""
         highest = 0.0
-        for record in range(0, len(self), len(self) // _SAMPLED + 1):
+        for record in spread(len(self)):
             with suppress(DataError):  # It is reported when its batch is read.
                 height, width, _ = (image := self.read(record).image).shape
                 top, left = max(height - _SAMPLED_SIDE, 0) // 2, max(width - _SAMPLED_SIDE, 0) // 2
                 highest = max(highest, float(_cut(image, (top, left, height - top, width - left)).max()))
-        return highest
+        return Depth.up_to(PixelFormat(self.channels, self.format.dtype), highest).peak
 
     def as_stored(self, record: int, labels: Pixels) -> Pixels:
         if self.format.size is None:
