@@ -60,7 +60,6 @@ def test_resuming_on_other_ranks(tmp_path):
     for ranks, fields, cause in (
         (3, {}, "does not fit"),
         (1, {"partitions": 5}, "equally"),
-        (1, {"sampler": "balanced"}, "weights"),
     ):
         with pytest.raises(ConfigError, match=cause):
             len(loader(0, ranks, **fields))

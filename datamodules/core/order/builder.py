@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.core.field_limits import require_room
 from datamodules.core.loader.placement import Placement
-from datamodules.core.order.partitions import Partitioned
+from datamodules.core.order.partitions import partitioned
 from datamodules.core.order.samplers import Among, InOrder, Sampler, Shuffled, Windowed
 from datamodules.core.order.steps import Order
 from datamodules.core.places import Places
@@ -57,18 +57,15 @@ class Ordering(Places):
         return Order(sampler, batch_size, rank, ranks, may_join=True, drop_last=drop_last)
 
     def _partitioned(self, sampler: Sampler, parts: int, batch_size: int, ranks: int) -> Sampler:
-        if not isinstance(sampler, InOrder | Shuffled | Windowed) or self.duplicate_act_worker_data:
-            raise ConfigError(
-                "partitions keeps each sample on one node, which weights, repeats, mixtures and "
-                "duplicate_act_worker_data do not. Remove one of the settings."
-            )
+        if self.duplicate_act_worker_data:
+            raise ConfigError("partitions keeps each sample on one node, and duplicate_act_worker_data does not.")
         if parts % ranks and ranks % parts:
             raise ConfigError(f"partitions={parts} does not fit {ranks} ranks: one of the two must divide the other.")
         if batch_size * ranks % parts:
             raise ConfigError(
                 f"A global batch of {batch_size * ranks} cannot take equally from {parts} partitions. Change either."
             )
-        return Partitioned(parts, batch_size * ranks, sampler)
+        return partitioned(sampler, parts, batch_size * ranks, drop_last=self.drop_last)
 
     def _batch_size(self, ranks: int) -> int:
         if self.global_batch_size is None:
