@@ -173,13 +173,14 @@ def test_abandoned_iterators_leave_nothing_behind(engine, count):
 
 def test_the_collector_closes_an_iterator_without_waiting_for_its_threads(monkeypatch):
     """It may run while its thread holds a lock that they need."""
-    lock, blocked, got_it = threading.Lock(), threading.Event(), []
+    lock, blocked, ended, got_it = threading.Lock(), threading.Event(), threading.Event(), []
 
     def fill(job, rows):
         time.sleep(0.002)
         if 2 in job.indices[rows]:
             blocked.set()
             got_it.append(lock.acquire(timeout=5))
+            ended.set()
 
     monkeypatch.setattr(NumbersJob, "fill", fill)
     loader = NumbersDataModule(num_workers=2).val_dataloader()
@@ -190,8 +191,13 @@ def test_the_collector_closes_an_iterator_without_waiting_for_its_threads(monkey
         assert blocked.wait(30)
         del cycle
         gc.collect()
-    loader.close()
-    assert got_it == [True]
+    assert ended.wait(30) and got_it == [True]
+
+
+def test_an_iterator_that_is_dropped_has_stopped_its_threads():
+    before = set(threading.enumerate())
+    next(iter(NumbersDataModule(num_workers=2, delay=0.02).train_dataloader()))
+    assert set(threading.enumerate()) <= before
 
 
 def test_dropped_loaders_take_their_threads_along():

@@ -12,7 +12,6 @@ from datamodules.core.loader.spec import LoaderSpec
 from datamodules.core.order.steps import Order, Step
 from datamodules.core.source import Source
 from datamodules.core.workers.files_ahead import FilesAhead
-from datamodules.core.workers.pool import Pool
 from datamodules.core.workers.processes import Processes
 from datamodules.core.workers.read_ahead import ReadingBatcher, ReadingStream
 from datamodules.core.workers.threads import Stream, ThreadStream
@@ -32,7 +31,6 @@ class Engine:
         self._batcher = spec.batcher(source, spec.split, spec.backend, device, self._workers)
         self._files = FilesAhead(self._batcher, only_caches=self._in_processes)
         self._ahead: dict[tuple[int, int, int], Stream] = {}
-        self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
         self._idle: list[Processes] = []
         log.info("%s: %d worker %s", spec.split, self._workers, "processes" if self._in_processes else "threads")
 
@@ -53,12 +51,11 @@ class Engine:
         self, order: Order, seed: int, epoch: int, first: int, look_ahead: bool
     ) -> Generator[Job | Delivery, None, None]:
         stream = None if order.start else self._ahead.pop((seed, epoch, first), None)
-        self._end_unused_streams()
+        self._discard_guess()
         if stream is None:
             later = (order.whole.steps(seed, later) for later in itertools.count(epoch + 1)) if look_ahead else ()
             steps = itertools.chain(order.steps(seed, epoch, first), itertools.chain.from_iterable(later))
             stream = self._stream(steps)
-            self._pools.add(stream.pool)
         try:
             for _ in range(first, len(order) - 1):
                 yield next(stream)
@@ -104,16 +101,12 @@ class Engine:
         self._idle[:] = [processes]
         yield last
 
-    def _end_unused_streams(self) -> None:
-        """Give up the work on a guessed epoch, and wait for the threads of passes that have ended."""
+    def _discard_guess(self) -> None:
         while self._ahead:
             self._ahead.popitem()[1].close()
-        for pool in list(self._pools):
-            if pool.stopped:
-                pool.join()
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self._end_unused_streams()
+            self._discard_guess()
             self._idle.clear()
             self._batcher.close()

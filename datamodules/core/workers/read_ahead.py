@@ -99,7 +99,7 @@ class ReadingStream(Stream):
         together = min(max(int(_READ_SECONDS / self._step_seconds), 1), self._batches // depth, _MOST_STEPS)
         while len(self._pending) < depth and (steps := list(itertools.islice(self._steps, together))):
             self._pending.append(read := _Read(self._batcher, steps))
-            self.pool.submit(read.run)
+            self._pool.submit(read.run)
 
     def _take(self) -> _Read:
         self._submit()

@@ -36,18 +36,18 @@ class Stream:
     """Finished jobs in the order of their steps, from a pool of threads. An error surfaces at its own batch."""
 
     def __init__(self, threads: int) -> None:
-        self.pool = Pool(max(threads, 1))
+        self._pool = Pool(max(threads, 1))
         self._pending: deque[Any] = deque()
         self.on_close: Callable[[], object] = lambda: None
-        weakref.finalize(self, self.pool.stop)
+        weakref.finalize(self, self._pool.close).atexit = False
 
     @abstractmethod
     def __next__(self) -> Job | Delivery: ...
 
     def close(self) -> None:
-        """It waits for no thread, since the garbage collector may be the caller."""
-        self.pool.stop()
+        self._pool.stop()
         self.on_close()
+        self._pool.close()
         self._pending.clear()
 
 
@@ -143,6 +143,6 @@ class ThreadStream(Stream):
             parts = max(min(enough, len(job), int(len(job) * self._sample_seconds / _PART_SECONDS)), 1)
             self._pending.append(pending := _Pending(job, parts))
             if self._unhurried and len(self._pending) > 2 and self._pending[1].done.is_set():
-                self.pool.submit(partial(_hand_out, self.pool, pending, _HEAD_START_SECONDS))
+                self._pool.submit(partial(_hand_out, self._pool, pending, _HEAD_START_SECONDS))
             else:
-                _hand_out(self.pool, pending, 0)
+                _hand_out(self._pool, pending, 0)
