@@ -1,7 +1,9 @@
 """What the tests of the shared machinery train on and train with."""
 
 import itertools
+import resource
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -140,6 +142,17 @@ def write_photographs(folder, count=12, endings=(".jpg", ".png")):
             path.parent.mkdir(parents=True, exist_ok=True)
             smooth_picture(number, 40 + number % 7 * 5, 64 - number % 5 * 6).save(path)
     return folder
+
+
+@contextmanager
+def full_disk():
+    """No file can grow beyond a few bytes. Use `capsys` with it, since pytest otherwise captures output in a file."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def first_batches(loader, count=3):

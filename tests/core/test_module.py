@@ -5,6 +5,7 @@ import importlib
 import os
 import pickle
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from datamodules.core.workers import processes, threads
 from datamodules.core.workers.engine import Engine
 from datamodules.errors import ConfigError
 from datamodules.hints import did_you_mean
-from tests.support import NumbersBatcher, NumbersDataModule, NumbersJob, indices_of
+from tests.support import NumbersBatcher, NumbersDataModule, NumbersJob, full_disk, indices_of
 
 
 def demo(name="imagenet", **settings):
@@ -167,3 +168,25 @@ def test_a_cached_kernel_notices_an_edit_to_a_helper_in_another_file(monkeypatch
         run = importlib.import_module("outer").run
         assert (run(), run.stats.cache_hits.total()) == (number, hits)
         del sys.modules["outer"], sys.modules["inner"]
+
+
+def test_a_kernel_runs_on_a_full_disk_and_mends_its_damaged_cache(monkeypatch, tmp_path, capsys):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "one.py").write_text(
+        "from datamodules.core.runtime.jit import kernel\n@kernel\ndef run():\n    return 7"
+    )
+
+    def hits():
+        run = importlib.import_module("one").run
+        del sys.modules["one"]
+        assert run() == 7
+        return run.stats.cache_hits.total(), Path(run.stats.cache_path)
+
+    with full_disk():
+        _, folder = hits()
+    assert [hits()[0], hits()[0]] == [0, 1]
+    for ending in ("nbc", "nbi"):
+        (file,) = folder.glob(f"one.*.{ending}")
+        os.truncate(file, file.stat().st_size // 2)
+        assert [hits()[0], hits()[0]] == [0, 1]

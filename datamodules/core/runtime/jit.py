@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 
@@ -28,13 +29,31 @@ def _helpers_stamp(module: str) -> list[str]:
     return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
 
 
+class _KernelCache(FunctionCache):
+    """Compiled code on disk. If the disk is full or a file is damaged, the kernel is compiled again."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # Numba notices edits to the function's own file alone, though helpers from other files are compiled into it.
+        self._cache_file._source_stamp = self._cache_file._source_stamp, _helpers_stamp(function.__module__)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # Unpickling raises many kinds.
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(sig, data)
+
+
 def _compile(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     compiled: Any = numba.njit(error_model="numpy", **options)(function)
-    with suppress(RuntimeError, AttributeError):  # No folder is writable, or NUMBA_DISABLE_JIT is set.
-        compiled.enable_caching()
-        # Numba notices edits to the function's own file alone, though helpers from other files are compiled into it.
-        index = compiled._cache._cache_file
-        index._source_stamp = index._source_stamp, _helpers_stamp(function.__module__)
+    with suppress(RuntimeError):  # No folder is writable.
+        compiled._cache = _KernelCache(function)
     return compiled
 
 
