@@ -1,10 +1,15 @@
 """Over generated layouts, for every module that reads sample files: a sample is in exactly one split, or raises."""
 
 import random
+import shutil
 from collections import Counter
+from contextlib import suppress
 
+import numpy as np
 import pytest
 
+import datamodules
+from datamodules.classification.norb_format import write_matrix
 from datamodules.errors import DataModulesError, NoLabelsError
 from tests.splits.writers import KINDS, text_file
 
@@ -86,3 +91,41 @@ def test_each_sample_lands_in_exactly_one_split_or_raises(name, tmp_path):
         again = divided(kind, folder, roots[::-1], fields)
         assert {split: sorted(own) for split, own in again.items()} == {s: sorted(o) for s, o in found.items()}, seed
     assert outcomes["divided"] >= layouts / 2, outcomes
+
+
+def write_norb(draw, root, stem, numbers):
+    """One half, with each picture's number as its pixels. A file may lie deeper, be gzipped, or be there twice."""
+    (folder := root / draw.choice(["", "", "norb", "web/2024"])).mkdir(parents=True, exist_ok=True)
+    info = np.zeros((len(numbers), 4), "i4")
+    info[:, 0] = [draw.choice([4, 6, 7, 8, 9]) for _ in numbers]
+    pairs = np.array(numbers, "u1")[:, None, None, None] * np.ones((2, 4, 4), "u1")
+    for kind, values in (("dat", pairs), ("cat", np.array(numbers, "i4") % 5), ("info", info)):
+        for ending in draw.choice([[""], [".gz"], ["", ".gz"]]):
+            write_matrix(folder / f"smallnorb-{stem}-{kind}.mat{ending}", values)
+    return dict(zip(numbers, info[:, 0].tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_of_smallnorbs_pictures_lands_in_exactly_one_split(seed, tmp_path):
+    """Its samples are rows of files with fixed names, so it has layouts of its own."""
+    draw, root = random.Random(seed), tmp_path / "data"
+    toys = write_norb(draw, root, "5x46789x9x18x6x2x96x96-training", range(40))
+    fields = draw.choice(
+        [{}, {"folds": 3, "fold": seed % 3}, {"val_data_dir": root}, {"val_data_dir": tmp_path / "val"}]
+    )
+    published = range(40, 50) if "val_data_dir" in fields or draw.random() < 0.7 else []
+    if published:
+        write_norb(draw, fields.get("val_data_dir", root), "5x01235x9x18x6x2x96x96-testing", published)
+    for stray in draw.sample(HARMLESS, 3):
+        text_file(root / stray, "Not a sample.\n")
+    module, found = datamodules.create("smallnorb", data_dir=root, **fields), {"test": []}
+    for split in ("train", "val", "test"):
+        with suppress(NoLabelsError):
+            source = module.source(split)
+            found[split] = [source.read(index).image.item(0) for index in range(len(source))]
+    assert found.pop("val" if "val_data_dir" in fields else "test") == list(published)
+    trained, (held_out,) = found.pop("train"), found.values()
+    assert sorted(trained + held_out) == list(toys) and bool(held_out) == ("val_data_dir" not in fields)
+    assert not {toys[number] for number in trained} & {toys[number] for number in held_out}
+    with pytest.raises(DataModulesError, match="one folder"):
+        datamodules.create("smallnorb", data_dir=[root, shutil.copytree(root, tmp_path / "copy")]).setup()
