@@ -18,8 +18,8 @@ from lightning.pytorch import Callback
 import datamodules
 from benchmarks.contenders import Idle, quiet_trainer
 from benchmarks.timing import Runner
-from datamodules.core.cache.memory import free_memory
 from datamodules.core.cache.shard import read_tables
+from datamodules.core.runtime.limits import free_memory
 
 _ROOM_TO_START = 2.5e9
 

@@ -5,13 +5,15 @@ import os
 import shutil
 import threading
 from collections import namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 import datamodules
-from datamodules.core.cache import CacheSettings, direct, memory, pace, reads
+from datamodules.core.cache import CacheSettings, direct, memory, pace, queued, reads
 from datamodules.core.cache.directory import Space
 from datamodules.imaging.decode.tiff import Tiff
 from datamodules.imaging.render import group, reader
@@ -100,6 +102,48 @@ def test_masks_patches_views_and_volumes_are_identical_from_disk(name, free, fet
     assert same(epoch(loader()), expected)
     fetched.clear()
     assert same(epoch(loader()), expected) and len(fetched) == 6
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_a_large_mask_comes_from_disk_compressed_if_that_is_much_smaller(free, fetched, tmp_path, noisy):
+    random, side = np.random.default_rng(0), 600
+    for folder in ("images", "masks"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    for number in range(3):
+        labels = random.integers(0, 3, (side, side) if noisy else (6, 6), np.uint8)
+        mask = Image.fromarray(labels).resize((side, side), Image.Resampling.NEAREST)
+        mask.save(tmp_path / f"data/masks/{number}.png")
+        smooth_picture(number, side, side).save(tmp_path / f"data/images/{number}.png")
+
+    def loader(**settings):
+        settings |= {"batch_size": 3, "num_workers": 0, "val_fraction": 0, "cache_dir": tmp_path / "cache"}
+        module = datamodules.create("mask_folder", data_dir=tmp_path / "data", num_classes=3, **settings)
+        return module.train_dataloader()
+
+    expected = epoch(loader(use_worker_cache=False))
+    assert same(epoch(loader()), expected) and same(epoch(loader()), expected)
+    assert [round(read / side**2) for _, read in fetched] == [4 if noisy else 3] * 3
+
+
+def test_reads_do_not_depend_on_the_system_having_a_queue(make, free, fetched, monkeypatch):
+    expected = epoch(make())
+    monkeypatch.setattr(reads, "disk_queue", lambda: nullcontext(0))
+    monkeypatch.setattr(reader.Reader, "_describe", None)  # So that nothing can come from the files.
+    assert same(epoch(make()), expected) and len(fetched) == COUNT
+
+
+def test_a_queue_serves_more_reads_than_it_holds_and_reports_each(tmp_path):
+    (content := np.random.default_rng(0).integers(0, 256, (100, 16), np.uint8)).tofile(tmp_path / "file")
+    there, gone = (np.frombuffer(bytes(tmp_path / name) + b"\0", np.uint8) for name in ("file", "gone"))
+    into = np.zeros((101, 16), np.uint8)
+    paths = [gone if row == 40 else there for row in range(101)]
+    requests = np.array([(path.ctypes.data, into[row].ctypes.data, 16, 16 * row) for row, path in enumerate(paths)])
+    with queued.disk_queue() as queue:
+        if not queue:
+            pytest.skip("This system has no asynchronous I/O.")
+        counts = queued.read_queued(queue, requests, os.O_RDONLY)
+    content[40] = 0
+    assert counts.tolist() == [16] * 40 + [0] + [16] * 59 + [0] and (into[:100] == content).all()
 
 
 def test_a_transform_gets_whole_records_from_disk(make, free, fetched):

@@ -15,7 +15,7 @@ from datamodules.core.runtime.libc import close_file, open_file, pread
 PAGE = 4096
 """Direct transfers start and end on multiples of this, in the file and in memory."""
 DIRECT: int = getattr(os, "O_DIRECT", 0)
-_READING = os.O_RDONLY | os.O_CLOEXEC
+READING = os.O_RDONLY | os.O_CLOEXEC
 _HUGE_PAGE = 2 << 20
 
 
@@ -53,7 +53,7 @@ def read(path: int, offset: int, size: int, into: int, direct: int) -> int:
 
     The file is opened for each read, which is cheap, so that a removed shard frees its room at once.
     """
-    for flags in (_READING | direct, _READING):
+    for flags in (READING | direct, READING):
         descriptor = open_file(path, flags)
         if descriptor >= 0:
             done, count = 0, 1

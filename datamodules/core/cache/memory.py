@@ -8,43 +8,30 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
+from datamodules.core.cache.direct import PAGE
 from datamodules.core.cache.directory import Space
 from datamodules.core.cache.index import Index, Shard
 from datamodules.core.cache.writer import Writer
-from datamodules.core.runtime.limits import usable_memory
+from datamodules.core.runtime.libc import MADV_POPULATE_READ, advise
+from datamodules.core.runtime.limits import free_memory
 
-_CGROUPS = Path("/sys/fs/cgroup")
 _SHARE_OF_FREE = 0.85
 _SLACK = 1.1  # Free memory wavers, and a shard should not come and go with it.
 _SURVEY_SECONDS = 2.0
 _SMALL_DATASET = 64 << 20
-_READ_BYTES = 1 << 20
+_LOAD_BYTES = 8 << 20
+_SPARE_CORES = 0.5
 
 
-def _held_by_cgroup() -> int:
-    """The memory that this process's container or batch job holds and the system cannot take back; 0 if unknown."""
-    with suppress(OSError, ValueError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents) if controllers in ("", "memory") else ():
-                files = _CGROUPS / controllers / folder
-                with suppress(OSError, ValueError):
-                    if int((files / ("memory.limit_in_bytes" if controllers else "memory.max")).read_text()) < 1 << 60:
-                        held = dict(row.split() for row in (files / "memory.stat").read_text().splitlines())
-                        names = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")
-                        return sum(int(held.get(name, 0)) for name in names)
-    return 0
-
-
-def free_memory() -> int:
-    """What the page cache may take, of the machine and of this process's cgroup. That includes what it has already."""
-    return max(min(int(psutil.virtual_memory().available), usable_memory() - _held_by_cgroup()), 0)
+def _idle_seconds() -> float:
+    """Of all this machine's cores, since it started."""
+    times = psutil.cpu_times()
+    return float(times.idle + getattr(times, "iowait", 0))
 
 
 def _in_page_cache(shard: Shard) -> bool:
@@ -56,6 +43,13 @@ def _in_page_cache(shard: Shard) -> bool:
     return False
 
 
+def _read(shard: Shard, start: int, size: int) -> bool:
+    """The way to load before Linux 5.14, and on other systems."""
+    with suppress(OSError), shard.path.open("rb", buffering=0) as file:
+        return len(os.pread(file.fileno(), size, start)) == size
+    return False
+
+
 class Upkeep:
     """Surveys the disk and the memory while the cache is in use, and loads shards, on a thread that gives way."""
 
@@ -63,11 +57,14 @@ class Upkeep:
         self._space, self._index, self._writer = space, index, writer
         self._thread: threading.Thread | None = None
         self._lock, self._closed = threading.Lock(), False
-        self._allowance, self._surveyed, self._loading = 0.0, 0.0, False
+        self._allowance, self._surveyed, self._idle = 0.0, 0.0, _idle_seconds()
+        self._asked, self._cores_to_spare = False, False
         self._survey()
 
     def _survey(self) -> None:
-        self._surveyed = time.monotonic()
+        now, idle = time.monotonic(), _idle_seconds()
+        self._cores_to_spare = idle - self._idle > _SPARE_CORES * (now - self._surveyed)
+        self._surveyed, self._idle = now, idle
         with suppress(OSError):
             own, others = self._space.survey(self._index.folder)
             budget = free_memory() * _SHARE_OF_FREE
@@ -91,9 +88,9 @@ class Upkeep:
 
     def tick(self, *, load: bool = False) -> None:
         """Call at each use of the cache, with `load` if records had to come from disk though they fit in memory."""
-        if (load and not self._loading) or time.monotonic() > self._surveyed + _SURVEY_SECONDS:
+        if (load and not self._asked) or time.monotonic() > self._surveyed + _SURVEY_SECONDS:
             with self._lock:
-                self._loading |= load
+                self._asked |= load
                 if not self._closed and (self._thread is None or not self._thread.is_alive()):
                     self._thread = threading.Thread(target=self._run, name="datamodules-cache-upkeep", daemon=True)
                     self._thread.start()
@@ -113,21 +110,21 @@ class Upkeep:
                 self._survey()
                 self._index.scan()
                 self.arrange()
-            waiting = [shard for shard in self._index.mappings if not shard.loaded]
-            if not self._loading or not waiting:
-                self._loading = False
+            waiting = [item for item in self._index.mappings.items() if not item[0].loaded]
+            # The first epoch loads too, but only with time that its decoding and writing leave over.
+            if not waiting or not (self._asked or (self._cores_to_spare and not self._writer.behind)):
+                self._asked = False
                 return
-            self._load(waiting[0])
+            self._load(*waiting[0])
 
-    def _load(self, shard: Shard) -> None:
-        """Reading a shard leaves it in the page cache. Until then its records are read from disk like the others."""
-        piece = bytearray(_READ_BYTES)
-        try:
-            with shard.path.open("rb", buffering=0) as file:
-                while file.readinto(piece):
-                    if self._closed:
-                        return
-                complete = file.tell() == shard.nbytes
-        except OSError:
-            complete = False
-        self._index.set_loaded(shard) if complete else self._index.unmap(shard)
+    def _load(self, shard: Shard, content: NDArray[np.uint8]) -> None:
+        """Bring a shard into the page cache. Until then its records are read from disk like the others."""
+        for start in range(0, shard.nbytes, _LOAD_BYTES):
+            piece = content[start : start + _LOAD_BYTES]
+            if self._closed:
+                return
+            if not advise(piece, MADV_POPULATE_READ) and not _read(shard, start, len(piece)):
+                self._index.unmap(shard)
+                return
+            piece[::PAGE].max()  # In a virtual machine, the first touch of a page may cost more than its read.
+        self._index.set_loaded(shard)

@@ -5,14 +5,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import NamedTuple
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.cache import direct
 from datamodules.core.cache.checksum import BAND, SUM_BYTES, intact
-from datamodules.core.cache.direct import PAGE, read
+from datamodules.core.cache.direct import PAGE, READING, read
 from datamodules.core.cache.index import Index
-from datamodules.core.cache.shard import ARRAYS, Entries, Ints
+from datamodules.core.cache.queued import INTO, OFFSET, PATH, SIZE, disk_queue, read_queued
+from datamodules.core.cache.shard import ARRAYS, MASK, SMALL_MASK, Entries, Ints
 from datamodules.core.runtime.buffers import BufferPool
 from datamodules.core.runtime.jit import brief, kernel
 from datamodules.core.runtime.limits import usable_cores
@@ -34,11 +36,15 @@ def _ranges(rows: Entries, lines: Ints) -> tuple[Ints, int]:
     ranges, total = np.zeros((len(rows), ARRAYS, 4), np.int64), 0
     for number in range(len(rows)):
         row = rows[number]
-        for part in range(ARRAYS):
+        # Unpacking all of a mask costs about as much as reading a quarter of it.
+        small = row.size[SMALL_MASK] > 0 and 4 * (lines[number, 1] - lines[number, 0]) > row.shape[MASK, 0]
+        for part in (0, SMALL_MASK if small else MASK):
             if row.size[part]:
-                pitch = row.size[part] // row.shape[part, 0]
-                start = lines[number, 0] * pitch // BAND * BAND
-                stop = min(-(-lines[number, 1] * pitch // BAND) * BAND, row.size[part])
+                start, stop = 0, row.size[part]
+                if part != SMALL_MASK:
+                    pitch = row.size[part] // row.shape[part, 0]
+                    start = lines[number, 0] * pitch // BAND * BAND
+                    stop = min(-(-lines[number, 1] * pitch // BAND) * BAND, stop)
                 first, last = (row.start[part] + start) // PAGE * PAGE, -(-(row.start[part] + stop) // PAGE) * PAGE
                 for column, value in enumerate((start, stop, first, last)):
                     ranges[number, part, column] = value
@@ -47,21 +53,26 @@ def _ranges(rows: Entries, lines: Ints) -> tuple[Ints, int]:
 
 
 @kernel
-def _read(rows: Entries, ranges: Ints, into: int, flags: int) -> tuple[Ints, NDArray[np.int8]]:
+def _read(rows: Entries, ranges: Ints, into: int, flags: int, queue: int) -> tuple[Ints, NDArray[np.int8]]:
     addresses, faults = np.zeros((len(rows), ARRAYS), np.int64), np.zeros(len(rows), np.int8)
-    for number in range(len(rows)):
-        row = rows[number]
-        for part in range(ARRAYS):
-            start, stop, first, last = ranges[number, part]
-            if row.size[part] and not faults[number]:
-                address, sums = into + row.start[part] - first, row.sums + row.band[part] * SUM_BYTES
-                count = read(row.path, first, last - first, into, flags)
-                if count < 0:
-                    faults[number] = _UNREADABLE
-                elif count < last - first or not intact(address, start, stop, sums):
-                    faults[number] = _DAMAGED
-                addresses[number, part] = address
-                into += last - first
+    arrays = [(number, part) for number in range(len(rows)) for part in range(ARRAYS) if ranges[number, part, 1]]
+    requests = np.empty((len(arrays), OFFSET + 1), np.int64)
+    for request, (number, part) in zip(requests, arrays):  # noqa: B905
+        first, last = ranges[number, part, 2:]
+        request[PATH], request[INTO], request[SIZE], request[OFFSET] = rows[number].path, into, last - first, first
+        addresses[number, part] = into + rows[number].start[part] - first
+        into += last - first
+    counts = read_queued(queue, requests, READING | flags)
+    for at, (number, part) in enumerate(arrays):
+        request, count, row = requests[at], counts[at], rows[number]
+        if count < request[SIZE]:
+            count = read(request[PATH], request[OFFSET], request[SIZE], request[INTO], flags)
+        start, stop = ranges[number, part, :2]
+        sums = row.sums + row.band[part] * SUM_BYTES
+        if count < 0:
+            faults[number] = max(faults[number], _UNREADABLE)
+        elif count < request[SIZE] or not intact(addresses[number, part], start, stop, sums):
+            faults[number] = _DAMAGED
     return addresses, faults
 
 
@@ -77,7 +88,7 @@ class DiskReads:
     def start(self, rows: Entries, lines: Ints) -> Future[Fetched]:
         """Begin to read each record's arrays from line `lines[:, 0]` up to `lines[:, 1]`."""
         if not self._compiled:  # Here, or that would count as the disk's time.
-            _read(rows[:0], _ranges(rows[:0], lines)[0], 0, 0)
+            _read(rows[:0], _ranges(rows[:0], lines)[0], 0, 0, 0)
             self._compiled = True
         try:
             return self._threads.submit(self._fetch, rows, lines)
@@ -89,12 +100,18 @@ class DiskReads:
     def _fetch(self, rows: Entries, lines: Ints) -> Fetched:
         ranges, size = _ranges(rows, lines)
         buffer = direct.aligned(self._buffers, size)
-        with self._large_reads if size > _LARGE_BYTES else nullcontext():
-            addresses, faults = _read(rows, ranges, buffer.ctypes.data, direct.DIRECT)
+        with self._large_reads if size > _LARGE_BYTES else nullcontext(), disk_queue() as queue:
+            addresses, faults = _read(rows, ranges, buffer.ctypes.data, direct.DIRECT, queue)
         if faults.any():
             self._index.discard(rows["shard"][faults == _DAMAGED])
             self._index.scan()
-        return Fetched(addresses, faults > 0, buffer)
+        owners = [buffer]
+        for number in np.flatnonzero((addresses[:, SMALL_MASK] != 0) & (faults == 0)).tolist():
+            at, (_, whole, small) = addresses.item(number, SMALL_MASK) - buffer.ctypes.data, rows["size"][number]
+            owners.append(mask := direct.aligned(self._buffers, int(whole)))
+            imagecodecs.lz4_decode(buffer[at : at + small].tobytes(), out=mask.data)
+            addresses[number, MASK] = mask.ctypes.data
+        return Fetched(addresses[:, :2], faults > 0, owners)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

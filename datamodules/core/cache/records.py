@@ -18,7 +18,7 @@ from datamodules.core.cache.index import Index, Variants
 from datamodules.core.cache.memory import Upkeep
 from datamodules.core.cache.pace import Pace
 from datamodules.core.cache.reads import DiskReads
-from datamodules.core.cache.shard import FORMAT, Entries, Ints
+from datamodules.core.cache.shard import FORMAT, Bytes, Entries, Ints
 from datamodules.core.cache.writer import Writer
 from datamodules.core.order.rng import key
 
@@ -126,9 +126,9 @@ class RecordCache:
                 self._upkeep.arrange()
             self._published, self._scanned = published, now
 
-    def keep(self, entries: Entries, addresses: Ints) -> None:
-        """Copy distinct records into the cache, unless it has no room or no time for them."""
-        self.writer.offer(entries, addresses)
+    def keep(self, entries: Entries, addresses: Ints, within: Bytes | None = None) -> None:
+        """Put distinct records into the cache, unless it has no room or no time for them."""
+        self.writer.offer(entries, addresses, within)
         self._offered += len(entries)
         self._offered_bytes += int(entries["size"].sum())
         if self._offered_bytes > _WORTH_SAYING / 4 and self._index.folder not in _announced:

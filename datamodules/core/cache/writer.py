@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.core.cache.directory import Space
-from datamodules.core.cache.shard import Draft, Entries, Ints, Packed, most_bytes
+from datamodules.core.cache.shard import Bytes, Draft, Entries, Ints, Packed, most_bytes
 from datamodules.core.runtime.buffers import BufferPool
 
 log = logging.getLogger("datamodules")
@@ -46,6 +46,10 @@ class Writer:
         self.may_buffer = False
         """Whether there is memory to spare for writes that the disk cannot keep up with."""
 
+    @property
+    def behind(self) -> bool:
+        return self._queued_bytes > _QUEUE_BYTES // 2
+
     def takes(self, records: Any, sizes: Any) -> Any:
         """Whether each of `records` would be written now, if it had so many bytes."""
         draft, accepting = self._draft, not self._closed and self._queued_bytes < _QUEUE_BYTES
@@ -66,15 +70,15 @@ class Writer:
                 with self._changed:
                     del self._promised[record]
 
-    def offer(self, entries: Entries, addresses: Ints) -> None:
-        """Copy the arrays of distinct records, to be written soon."""
+    def offer(self, entries: Entries, addresses: Ints, within: Bytes | None = None) -> None:
+        """Take the arrays of distinct records, to be written soon. A buffer that they lie `within` must not change."""
         with self._changed:
             taken = self.takes(entries["record"], entries["size"].sum(axis=1))
             entries = entries[taken]
             self.unpublished[entries["record"]] = True
         if not len(entries):
             return
-        packed = Packed.of(entries, addresses[taken], self._pool)
+        packed = Packed.of(entries, addresses[taken], self._pool, within)
         with self._changed:
             if self._closed:
                 return

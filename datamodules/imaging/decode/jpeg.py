@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from simplejpeg import decode_jpeg
 
+from datamodules.core.cache.shard import ALIGNMENT
 from datamodules.core.runtime.jit import brief, kernel
 from datamodules.core.runtime.libc import memcpy
 from datamodules.errors import DataError
@@ -18,13 +19,14 @@ FULL = 8
 _UNWRITTEN = tuple(b"\x01\xfe\x7f\xfe\x01" * 3)  # Marks the last pixels, to show whether the decoder got that far.
 _CONTEXT_ROWS = 2  # Chroma is interpolated from the row below.
 _TINY_BYTES = 3 * 64 * 64
-# Where in one buffer a file's copy and then its pixels go; the size to ask the decoder for; and the rows to decode.
-_FILE, _PIXELS, _END, _TALL, _WIDE, _ROWS = range(6)
+# Where in one buffer a file's copy and its pixels go; the size to ask the decoder for; and the rows to decode.
+_FILE, _FILE_END, _PIXELS, _END, _TALL, _WIDE, _ROWS = range(7)
 _CUT_SHORT, _REFUSED = 1, 2
 
 
 @brief
 def _lay_out(headers: Ints, rows: Ints, bottoms: Ints, eighths: Ints) -> tuple[Ints, int]:
+    """The pixels come first, spaced as in a shard, so that the cache can write them from where they are."""
     places, end = np.zeros((len(rows), _ROWS + 1), np.int64), 0
     for number in range(len(rows)):
         if rows[number] >= 0:
@@ -34,8 +36,12 @@ def _lay_out(headers: Ints, rows: Ints, bottoms: Ints, eighths: Ints) -> tuple[I
             tall, wide = -(-place[_ROWS] * scale // FULL), -(-header[WIDTH] * scale // FULL)
             if scale != FULL:  # Or a tiny picture would be scaled as far as rounding keeps its size.
                 place[_TALL], place[_WIDE] = tall, wide
-            place[_FILE], place[_PIXELS] = end, end + header[LENGTH]
-            place[_END] = end = place[_PIXELS] + 3 * tall * wide
+            place[_PIXELS], place[_END] = end, end + 3 * tall * wide
+            end = place[_END] + -place[_END] % ALIGNMENT
+    for number in range(len(rows)):
+        if rows[number] >= 0:
+            places[number, _FILE], places[number, _FILE_END] = end, end + headers[rows[number], LENGTH]
+            end = places[number, _FILE_END]
     return places, end
 
 
@@ -101,12 +107,12 @@ class Jpegs:
         _prepare(self.headers, rows, places, buffer := allocate(size))
         memory, outcomes = buffer.data, bytearray(len(rows))
         with turn_if(size < len(rows) * _TINY_BYTES):
-            for number, (file, pixels, end, tall, wide, _) in enumerate(places.tolist()):
+            for number, (file, file_end, pixels, end, tall, wide, _) in enumerate(places.tolist()):
                 if not end:
                     continue
                 try:
                     found = decode_jpeg(
-                        memory[file:pixels], min_height=tall, min_width=wide, buffer=memory[pixels:end], strict=strict
+                        memory[file:file_end], min_height=tall, min_width=wide, buffer=memory[pixels:end], strict=strict
                     )
                     outcomes[number] = _REFUSED * (found.size != end - pixels)
                 except ValueError as error:
@@ -136,7 +142,8 @@ class Jpeg:
     def _decode(self, bottom: int, eighths: int, *, strict: bool) -> Pixels | None:
         rows, bottoms, scales, addresses = np.array([[self._row], [bottom], [eighths], [0]])
         buffer, failed = self._jpegs.decode(rows, bottoms, scales, addresses, strict=strict)
-        return None if failed else buffer[len(self.data) :].reshape(-1, -(-self.shape[1] * eighths // FULL), 3)
+        place = _lay_out(self._jpegs.headers, rows, bottoms, scales)[0][0]
+        return None if failed else buffer[: place[_END]].reshape(-1, -(-self.shape[1] * eighths // FULL), 3)
 
 
 class TurnedJpeg:

@@ -71,8 +71,8 @@ class Rows:
             sizes[part] *= dtype.itemsize
         return sizes
 
-    def keep(self, rows: Ints) -> None:
-        """Offer rows, whose pixels are all in memory, to the cache."""
+    def keep(self, rows: Ints, within: Pixels | None = None) -> None:
+        """Offer rows to the cache. Their pixels are all in memory, perhaps `within` one buffer."""
         if self.cache is not None and len(rows):
             entries, planes = np.zeros(len(rows), ENTRY), self.planes[:, rows].swapaxes(0, 1)
             entries["record"], entries["stamp"], entries["full"] = (
@@ -80,10 +80,10 @@ class Rows:
                 self.stamps[rows],
                 self.sizes[rows],
             )
-            entries["size"], entries["shape"] = self.part_bytes(rows).T, planes[:, :, SHAPE]
+            entries["size"][:, :2], entries["shape"] = self.part_bytes(rows).T, planes[:, :, SHAPE]
             entries["variant"] = planes[:, IMAGE, KEPT] % FULL
             self.filling[rows] = False
-            self.cache.keep(entries, np.ascontiguousarray(planes[:, :, ADDRESS]))
+            self.cache.keep(entries, np.ascontiguousarray(planes[:, :, ADDRESS]), within)
 
 
 class Group:
@@ -124,14 +124,13 @@ class Group:
         for piece in pieces:
             self._owners = []
             began = time.perf_counter()
-            if self._jpegs is not None:
-                self._decode_jpegs(self._jpegs, piece, boxes)
+            buffer = None if self._jpegs is None else self._decode_jpegs(self._jpegs, piece, boxes)
             if self.held:
                 lazy = [row for row in range(piece.start, piece.stop) if row in self.held and absent[row]]
                 self._decode(np.array(lazy), boxes, leave_jpegs)
             self.seconds += time.perf_counter() - began
             if fills:
-                known.keep(self._part.start + piece.start + np.flatnonzero(filling[piece]))
+                known.keep(self._part.start + piece.start + np.flatnonzero(filling[piece]), buffer)
             if begun and begun[0][0][0] < piece.stop:
                 failed = self._finish_read(*begun.popleft())
                 begun.extend(itertools.islice(reads, 1))
@@ -199,8 +198,8 @@ class Group:
         self.seconds += time.perf_counter() - began
         return failed
 
-    def _decode_jpegs(self, jpegs: Jpegs, piece: slice, boxes: Ints) -> None:
-        """Those that fail are added to `held`, to be decoded one by one."""
+    def _decode_jpegs(self, jpegs: Jpegs, piece: slice, boxes: Ints) -> Pixels:
+        """Returns their buffer. Those that fail are added to `held`, to be decoded one by one."""
         numbers, planes = self._known.jpeg_rows[self._part][piece], self.planes[IMAGE, piece]
         buffer, failed = jpegs.decode(
             numbers, boxes[piece, 2], planes[:, KEPT], planes[:, ADDRESS], self._known.allocate
@@ -208,6 +207,7 @@ class Group:
         self._owners.append(buffer)
         for at in np.flatnonzero((numbers >= 0) & (planes[:, ADDRESS] == 0)).tolist() if failed else ():
             self.held[piece.start + at] = Record(Jpeg(jpegs, numbers.item(at)))
+        return buffer
 
     def _decode(self, rows: Ints, boxes: Ints, leave_jpegs: bool) -> None:
         """Decode held records at least as far as their boxes."""

@@ -116,7 +116,7 @@ class Reader:
             return False
         found, known.owner, known.in_memory = known.cache.find(known.records, self._stamp, detail, whole=hold_all)
         known.found, known.sizes[:], planes = found, found["full"], known.planes
-        planes[:, :, ADDRESS], planes[:, :, SHAPE] = found["address"].T, found["shape"].swapaxes(0, 1)
+        planes[:, :, ADDRESS], planes[:, :, SHAPE] = found["address"][:, :2].T, found["shape"].swapaxes(0, 1)
         if detail is not None:
             planes[IMAGE, :, KEPT] = _EIGHTHS.take(found["variant"])
         return known.in_memory
