@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 
 import datamodules
 from datamodules.core.runtime import dali
+from datamodules.core.runtime.transfer import Transfer
 from datamodules.errors import ConfigError, DataError
 from datamodules.imaging.decode.jpeg import Jpegs
 from tests.support import same, write_photographs
@@ -129,3 +132,19 @@ def test_cropped_decoding_works_on_the_gpu(data):
     )
     result = subprocess.run([sys.executable, "-c", script, data], capture_output=True, text=True)
     assert result.returncode == 0 and "refused" not in result.stderr, result.stderr
+
+
+def test_the_next_batch_may_begin_while_one_waits_for_the_device(monkeypatch):
+    from nvidia.dali import fn
+
+    transfer, waits = Transfer(torch.device("cpu")), []
+    runner = dali.Runner(lambda: fn.external_source(name="values") + 1, 1, transfer)
+
+    @contextmanager
+    def side_stream():
+        yield
+        waits.append(runner._lock.locked())
+
+    monkeypatch.setattr(transfer, "side_stream", side_stream)
+    (result,) = runner(2, {"values": np.array([[1], [2]], np.int32)})
+    assert result.tolist() == [[2], [3]] and waits == [False]

@@ -87,7 +87,8 @@ class Runner:
 
     def __call__(self, count: int, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
         """Each input is a contiguous, native-endian array with a row for each sample, or a list of such arrays."""
-        with self._lock:
+        # The wait for the GPU comes after the lock is released, so the next batch's decoding overlaps with it.
+        with self._transfer.side_stream(), self._lock:
             pipeline, self._pipeline = self._pipeline, None  # One that fails is not used again.
             if pipeline is None or pipeline.max_batch_size < count:
                 pipeline = define(self._graph, count, self._threads, self._transfer.device)
@@ -95,9 +96,9 @@ class Runner:
                 pipeline.build()
             for name, values in inputs.items():
                 pipeline.feed_input(name, values)
-            with self._transfer.side_stream():
-                outputs = [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
-                # The consumer's stream reads these later, which only torch's allocator knows how to wait for.
-                outputs = [output.clone() if output.is_cuda else output for output in outputs]
+            # Given a stream, `run` returns once the GPU's work is queued. These stay alive until it is done.
+            borrowed = [torch.from_dlpack(output.as_tensor()) for output in pipeline.run(self._transfer.stream)]
+            # The consumer's stream reads these later, which only torch's allocator knows how to wait for.
+            outputs = [output.clone() if output.is_cuda else output for output in borrowed]
             self._pipeline = pipeline
-            return outputs
+        return outputs
