@@ -4,7 +4,8 @@
     python -m benchmarks.tokenising chat FOLDER
 
 The rows are made of the paragraphs of FOLDER's text files. Use real text that does not repeat, since words that have
-been seen cost us less. Imports and loading the tokenizer are not timed, and a small run comes first.
+been seen cost us less. Imports and loading the tokenizer are not timed, and a small run comes first. TRL is left out
+if it is not installed. For `tokenizers` 1.0 use an environment without Transformers, which refuses it.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -107,9 +109,9 @@ def main() -> None:
     find_tokenizer(given.tokenizer)
     peer, label = (_map, "datasets.map") if given.kind == "text" else (_trl, "TRL")
     contenders = {"ours": partial(_ours, given.kind, given.tokenizer)}
-    contenders |= {
-        f"{label}, num_proc={count}": partial(peer, count, given.tokenizer) for count in (None, usable_cores())
-    }
+    if given.kind == "text" or find_spec("trl"):
+        for count in (None, usable_cores()):
+            contenders[f"{label}, num_proc={count}"] = partial(peer, count, given.tokenizer)
     found, results = {name: [] for name in contenders}, context.Queue()
     with tempfile.TemporaryDirectory() as scratch:
         rows = _rows(given.kind, given.folder)

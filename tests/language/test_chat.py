@@ -192,6 +192,23 @@ def test_tool_calls_are_spelt_as_the_template_takes_them(chat, tokenizer, writte
     assert [scored(tokenizer, row) for row in first_batch(chat(rows))["labels"]] == [[expected]] * 2
 
 
+def test_sharegpts_tools_get_the_wrappers_and_ids_that_a_template_needs(chat, tokenizer):
+    body = "{{ '' + m.tool_call_id + m.name if m.role == 'tool' }}{{ m.content }}"
+    body += "{% for call in m.tool_calls or [] %}{{ call.function.name + call.id }}{% endfor %}"
+    template = "{{ tools[0].function.name }}" + TEMPLATES["plain"].replace(BODY, body)
+    turns = [("human", "Go"), ("function_call", '{"name": "add"}'), ("observation", "=3"), ("gpt", "Three")]
+    row = {"conversations": [{"from": role, "value": text} for role, text in turns], "tools": '[{"name": "add"}]'}
+    batch = first_batch(chat([row], chat_template=template))
+    assert scored(tokenizer, batch["labels"][0]) == ["addcall00001<end>", "Three<end>"]
+    assert "tool:call00001add=3" in tokenizer.decode(batch["input_ids"][0])
+
+
+def test_a_template_that_takes_only_parts_gets_texts_as_parts(chat, tokenizer):
+    template = TEMPLATES["plain"].replace(BODY, "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    batch = first_batch(chat([{"prompt": "東", "completion": "京"}], chat_template=template))
+    assert scored(tokenizer, batch["labels"][0]) == ["京<end>"]
+
+
 def test_a_template_that_drops_tool_calls_is_refused(chat):
     with pytest.raises(DataError, match=r"Line 1 of .*leaves out the call of 'add' in message 5"):
         chat([{"messages": TALK}], chat_template=TEMPLATES["plain"].replace(CALLS, "")).setup("fit")

@@ -155,7 +155,7 @@ def _holds_a_result(rendered: Rendered, messages: list[Message], turn: int) -> b
 def _says(text: str, message: Message) -> bool:
     """Whether a text has the end of a message. Words are compared, since a template may quote or escape the rest."""
     content, lowered = message.get("content"), text.lower()
-    words = re.findall("[a-z0-9]+", content.lower())[-3:] if isinstance(content, str) else []
+    words = re.findall(r"\w+", content.lower())[-3:] if isinstance(content, str) else []
     return bool(text) and all(word in lowered for word in words)
 
 

@@ -1,13 +1,13 @@
 """From rows to texts, and the parts of them that are scored. It is pure Python, so it can run in forked processes."""
 
-from contextlib import suppress
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from datamodules.core.order.rng import key
 from datamodules.errors import DataError
 from datamodules.language.chat.formats import Conversation, Message, conversation_of, pair_of
 from datamodules.language.chat.masks import AssistantFinder
-from datamodules.language.chat.spellings import other_spellings, takes_parts, with_plain_content
+from datamodules.language.chat.spellings import content_speller, tool_spellings
 from datamodules.language.chat.template import ChatTemplate, Span
 from datamodules.language.text.documents import require_characters
 
@@ -34,7 +34,7 @@ class Renderer:
         """`templates` has `default`, and maybe `tool_use`."""
         self._templates, self._train_on, self._views = templates, train_on, views
         self._finders = {name: AssistantFinder(each, added_tokens) for name, each in templates.items()}
-        self._takes_parts = {name: takes_parts(each) for name, each in templates.items()}
+        self._spellers = {name: content_speller(each) for name, each in templates.items()}
 
     def __call__(self, rows: list[Any]) -> Texts:
         made = Texts([], [], [0] * len(rows), {})
@@ -54,15 +54,13 @@ class Renderer:
     def _in_any_spelling(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """As the row has it, unless the template cannot take that."""
         name = "tool_use" if conversation.variables["tools"] and "tool_use" in self._templates else "default"
-        if not self._takes_parts[name]:
-            conversation = with_plain_content(conversation)
-        try:
-            return self._rendered(name, conversation)
-        except DataError:
-            for other in other_spellings(conversation):
-                with suppress(DataError):
-                    return self._rendered(name, other)
-            raise
+        errors = []
+        for spelt in chain([conversation], tool_spellings(conversation)):
+            try:
+                return self._rendered(name, spelt._replace(messages=list(map(self._spellers[name], spelt.messages))))
+            except DataError as error:
+                errors.append(error)
+        raise errors[min(1, len(errors) - 1)]  # That of the documented spelling says most about the template.
 
     def _rendered(self, name: str, conversation: Conversation) -> tuple[str, list[Span]]:
         messages, variables, prompt_length = conversation
