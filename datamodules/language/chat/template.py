@@ -3,7 +3,7 @@
 import json
 from datetime import date
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jinja2
 from jinja2 import nodes
@@ -80,6 +80,7 @@ class _Generation(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # The same result, without an exception on the way.
@@ -87,7 +88,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return not isinstance(obj, _Trace) and super().is_safe_attribute(obj, attr, value)
+        """Jinja's verdict follows from the type and the name, and is slow to reach."""
+        if (safe := self._verdicts.get((type(obj), attr))) is None:
+            safe = not isinstance(obj, _Trace) and super().is_safe_attribute(obj, attr, value)
+            self._verdicts[type(obj), attr] = safe
+        return safe
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(side) if isinstance(side, str | list | tuple) else abs(side) for side in (left, right)]

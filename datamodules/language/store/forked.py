@@ -18,7 +18,6 @@ _work: Work
 def _start(work: Work) -> None:
     global _work
     _work = work
-    gc.freeze()  # The parent's garbage may hold locks or devices, which are not this process's to release.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -36,6 +35,18 @@ def _run(argument: Any) -> Any:
 
 
 @contextmanager
+def _frozen() -> Iterator[None]:
+    """Hides what exists from the collector, which would copy all its pages, and in a child release its locks."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
+@contextmanager
 def in_processes(work: Work, count: int) -> Iterator[Work]:
     """A stand-in for `work` that many threads may call. Whatever the processes cannot do is done on the thread.
 
@@ -50,6 +61,6 @@ def in_processes(work: Work, count: int) -> Iterator[Work]:
             return pool.submit(_run, argument).result()
         return work(argument)
 
-    with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,)) as pool:
+    with _frozen(), ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,)) as pool:
         pool.submit(int)  # Forks them all now, before the caller starts its threads.
         yield call
