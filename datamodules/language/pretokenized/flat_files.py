@@ -33,17 +33,18 @@ def index_of(path: Path) -> Path | None:
 
 def flat_shard(path: Path, token_dtype: str | None) -> Shard:
     with reading(path):
-        stamp = Stamp.at(path)
+        by_ranges = storage.has_ranges(path)
+        stamp = Stamp(*storage.stat(path)[:3], 0) if by_ranges else Stamp.at(path)
         if index := index_of(path):
             dtype = indexed_dtype(index, stamp.size)
-            return Shard(path, stamp, dtype, (stamp.size // dtype.itemsize,), ChunkLayout())
+            return Shard(path, stamp, dtype, (stamp.size // dtype.itemsize,), ChunkLayout(), by_ranges=by_ranges)
         if (contents := _header(path)) is None:
             dtype = _stated_dtype(path, stamp.size, token_dtype)
             contents = dtype, (stamp.size // dtype.itemsize,), 0
     dtype, shape, address = contents
     if (described := address + math.prod(shape) * dtype.itemsize) != stamp.size:
         raise DataError(f"{path} has {stamp.size:,} bytes, but its header describes {described:,}. It is damaged.")
-    return Shard(path, stamp, dtype, shape, ChunkLayout(address))
+    return Shard(path, stamp, dtype, shape, ChunkLayout(address), by_ranges=by_ranges)
 
 
 def _header(path: Path) -> Contents | None:

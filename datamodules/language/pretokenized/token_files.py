@@ -51,6 +51,8 @@ class Shard:
     """Its name, in an HDF5 file."""
     values: NDArray[Any] | None = None
     """The array itself, where no file holds it."""
+    by_ranges: bool = False
+    """Whether it lies behind a URL or in an archive, where the storage reads it, and notices a change."""
 
     @classmethod
     def in_memory(cls, values: NDArray[Any]) -> "Shard":
@@ -112,6 +114,8 @@ class Shards:
         self.shards, self.dtype, self.item_shape = list(shards), first.dtype, first.shape[1:]
         self.ends = np.cumsum([shard.shape[0] for shard in shards], dtype=np.int64)
         self._layouts = np.array([shard.layout for shard in shards], np.int64)
+        self._by_ranges = np.array([shard.by_ranges for shard in shards])
+        self._has_ranges = bool(self._by_ranges.any())
         self._item = math.prod(self.item_shape) * self.dtype.itemsize
         self._at_once = max(files_to_keep() // usable_cores(), 2)
         # In the files' order, a file is opened and a chunk is unpacked once for all its pieces.
@@ -171,6 +175,9 @@ class Shards:
         runs = 1 << (len(starts) - 1).bit_length()  # Buffers of few sizes can be recycled.
         out = self._buffers.take((runs, room, *self.item_shape), self.dtype)[: len(starts)]
         pieces = self._pieces(starts, counts, room)
+        if self._has_ranges:
+            self._read_ranges(pieces[far := self._by_ranges[pieces[:, 0]]], out.reshape(-1, *self.item_shape))
+            pieces = pieces[~far]
         if self._sorts:
             pieces = pieces[np.lexsort((pieces[:, 1], pieces[:, 0]))]
         step = max(len(pieces), 1) if len(self.shards) <= self._at_once else self._at_once
@@ -185,6 +192,14 @@ class Shards:
     def _handle(self, shard: Shard) -> Handle:
         handle: Handle = OPEN_FILES.get(shard, partial(Handle, shard))
         return handle
+
+    def _read_ranges(self, pieces: NDArray[np.int64], out: NDArray[Any]) -> None:
+        ranges = [
+            (self.shards[file].path, self.shards[file].layout.address + start * self._item, count * self._item)
+            for file, start, count, _ in pieces.tolist()
+        ]
+        for content, (*_, count, place) in zip(storage.read_ranges(ranges), pieces.tolist(), strict=True):
+            out[place : place + count] = np.frombuffer(content, self.dtype).reshape(count, *self.item_shape)
 
     def _read(self, pieces: NDArray[np.int64], out: NDArray[Any]) -> None:
         handles = {file: self._handle(self.shards[file]) for file in set(pieces[:, 0].tolist())}
