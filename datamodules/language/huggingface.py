@@ -38,7 +38,7 @@ class HuggingFaceDataModule(TextDataModule, RowDataModule):
         return [self.text_column]
 
     def row_encoder(self) -> DocumentEncoder:
-        return self.encoder(hashes=True, reader=self.load_arguments)
+        return self.encoder(hashes=True, reader=(self.load_arguments, self._as_version_1))
 
     def row_items(self, encoder: DocumentEncoder, rows: Rows, progress: Reading) -> Iterator[Item]:
         for _, row in (first := list(islice(rows, 1))):

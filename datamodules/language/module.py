@@ -39,6 +39,8 @@ class TokenDataModule(DataModule):
     demo_epochs: ClassVar[int] = 3
     default_val_fraction: ClassVar[float | None] = None
     splits_whole_records: ClassVar[bool] = False
+    labels_are_inputs: ClassVar[bool] = False
+    """Whether each scored token is also in its row of `input_ids`. A window's last label is not."""
 
     data_dir: Paths | None = Field(  # type: ignore[assignment]
         default=None, description="The dataset's files or folders. `demo` generates a small learnable set."
@@ -133,7 +135,7 @@ class TokenDataModule(DataModule):
     def plot(self, batch: Any, split: Split) -> "Figure":
         from datamodules.language.results.plot import plot_tokens  # noqa: PLC0415
 
-        return plot_tokens(batch, self.text_tokenizer())
+        return plot_tokens(batch, self.text_tokenizer(), by_target=self.labels_are_inputs)
 
     def export(self, folder: Path) -> None:
         """Write each split as ModelZoo HDF5, in `folder/train` and so on. `folder` must be new or empty."""

@@ -116,14 +116,16 @@ def test_every_format_gives_the_same_batch(chat, tokenizer, tmp_path, backend):
         {"conversations": [{"from": "human", "value": ONE[0]["content"]}, {"from": "gpt", "value": "It."}]},
         {"instruction": "Say it.", "input": "Now", "output": "It."},
         {"prompt": ONE[0]["content"], "completion": "It."},
+        {"instruction": "Say it.", "context": "Now", "response": "It."},
+        {"messages": json.dumps(ONE[:1]), "response": "It."},
         {"instruction": "Say it.", "instances": [{"input": "Now", "output": "It."}]},
         {"messages": [said("user", [{"type": "text", "text": text} for text in ("Say it.", "\n\nNow")]), ONE[1]]},
     ]
-    batch = first_batch(chat([*rows, {"prompt": TALK[:-1], "completion": TALK[-1:]}], batch_size=7, backend=backend))
+    batch = first_batch(chat([*rows, {"prompt": TALK[:-1], "completion": TALK[-1:]}], batch_size=9, backend=backend))
     ids = tokenizer.apply_chat_template(ONE)["input_ids"]
-    assert batch["input_ids"].shape == (7, len(tokenizer.apply_chat_template(TALK)["input_ids"]))
-    assert batch["input_ids"][:6, : len(ids)].tolist() == [ids] * 6
-    assert [scored(tokenizer, row) for row in batch["labels"]] == [["It.<end>"]] * 6 + [ANSWERS[-1:]]
+    assert batch["input_ids"].shape == (9, len(tokenizer.apply_chat_template(TALK)["input_ids"]))
+    assert batch["input_ids"][:8, : len(ids)].tolist() == [ids] * 8
+    assert [scored(tokenizer, row) for row in batch["labels"]] == [["It.<end>"]] * 8 + [ANSWERS[-1:]]
     other = {"type": "function", "function": {"name": "neg", "arguments": {"b": 1}}}
     rows = [{"messages": TALK}, {"messages": [ONE[0], said("assistant", "", tool_calls=[other])]}]
     expected, datasets = first_batch(chat(rows)), pytest.importorskip("datasets")
@@ -134,6 +136,49 @@ def test_every_format_gives_the_same_batch(chat, tokenizer, tmp_path, backend):
     for name in ("a.json", "a.parquet", "saved"):
         found = first_batch(plain("chat", tmp_path / name, tokenizer=tokenizer))
         assert all(torch.equal(found[key], expected[key]) for key in expected), name
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'instruction,input,output\n"Say, it.",NA,007\nGo,,"a\nb"\n',
+        '\ufeffA title;;\r\n;;\r\nInstruction ;Input;OUTPUT\r\nSay, it.;NA;007\r\n;;\r\nGo;;"a\r\nb"\r\n;;\r\n',
+        'sep=\t\nid\toutput\tinstruction\tinput\n1\t007\tSay, it.\tNA\t\n2\t"a\nb"\tGo\n',
+        'instruction, input, output\n"Say, it.", NA, 007\n\nGo, , "a\nb"',
+    ],
+    ids=range(4),
+)
+def test_a_csv_file_is_read_as_spreadsheets_save_it(chat, tokenizer, tmp_path, content):
+    (path := tmp_path / "a.csv").write_bytes(content.encode())
+    expected = first_batch(
+        chat([{"prompt": "Say, it.\n\nNA", "completion": "007"}, {"prompt": "Go", "output": "a\nb"}])
+    )
+    assert torch.equal(first_batch(plain("chat", path, tokenizer=tokenizer))["input_ids"], expected["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('prompt,completion\n"a\nb",c\nWell, then,d\n', "Line 4 of .* has 3 cells under 2 columns"),
+        ('prompt,completion\na,"b\nc,d\n', "Line 2 of .* is not CSV"),
+        ("prompt,completion,label\na,b,FALSE\n", "Line 2 of .*answer to avoid"),
+        ("prompt,completion\na,\n", "Line 2 of .*it needs"),
+        ("prompt,Prompt,completion\na,b,c\n", "two columns named prompt"),
+    ],
+    ids=range(5),
+)
+def test_a_faulty_csv_file_is_refused_at_its_line(tokenizer, tmp_path, content, cause):
+    (path := tmp_path / "a.csv").write_text(content)
+    with pytest.raises(DataError, match=cause):
+        plain("chat", path, tokenizer=tokenizer).setup("fit")
+
+
+def test_show_marks_the_tokens_that_are_scored(chat):
+    (panel,) = chat([{"messages": ONE}]).show(count=1).axes
+    cells = zip(panel.texts, panel.patches, strict=True)
+    assert (
+        "".join(text.get_text() for text, box in cells if box.get_facecolor()[2] > box.get_facecolor()[0]) == "It.<end>"
+    )
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,7 @@ def test_rows_are_read_in_every_form(read, name, tmp_path):
              {"gz": gzip, "xz": lzma, "bz2": bz2, "zst": zstd}.items()}  # fmt: skip
     forms |= {"shard.gz": gzip.compress(LINES), "packed.jsonl": gzip.compress(LINES), "lines.json": LINES}
     forms |= {"array.json": json.dumps(ROWS), "tall.json.zst": zstd.compress(json.dumps(ROWS, indent=2).encode())}
+    forms["array.jsonl"] = json.dumps(ROWS, indent=2)
     for file, content in forms.items():
         assert read(name, file, content) == [row["text"] for row in ROWS], file
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")

@@ -7,9 +7,11 @@ from datamodules.errors import DataError
 
 Message = dict[str, Any]
 
-_PROMPTS = ("prompt", "messages", "conversations", "conversation", "instruction")
+_TURNS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", *_TURNS, "instruction")
+_LISTS = (*_TURNS, "history")
 _ANSWERS = ("completion", "output", "response")
-_EXTRAS = ("label", "input", "instances", "system", "history", "tools", "documents", "chat_template_kwargs")
+_EXTRAS = ("label", "input", "context", "instances", "system", "history", "tools", "documents", "chat_template_kwargs")
 COLUMNS = (*_PROMPTS, *_ANSWERS, "chosen", "rejected", *_EXTRAS)
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
@@ -29,12 +31,13 @@ def conversation_of(row: Any) -> Conversation:
     """A row of `messages`, ShareGPT, Alpaca, or `prompt` and `completion`."""
     row = _checked({"messages": row} if isinstance(row, list) else row)
     row |= _instance(row) if "instances" in row else {}
-    if row.get("label") is False:
+    if str(row.get("label")).lower() == "false":
         raise DataError("its label is false, so it is an answer to avoid. Remove such rows.")
-    for name in _PROMPTS[1:4]:
-        if isinstance(row.get(name), list) and "completion" not in row:
-            return Conversation(_with_system(row, _messages(row[name], name, "user")), _variables(row))
     answer = next((name for name in _ANSWERS if name in row), None)
+    if (name := next((name for name in _TURNS if name in row), None)) and "completion" not in row:
+        messages = _with_system(row, _messages(row[name], name, "user"))
+        if answer is None or messages[-1]["role"] == "assistant":
+            return Conversation(messages, _variables(row))
     if answer is None or not (prompt := _prompt(row)):
         other = " For chosen and rejected answers use data=preference." * ("chosen" in row)
         other += " For plain text use data=gpt_text." * ("text" in row)
@@ -75,7 +78,13 @@ def without_nulls(value: Any) -> Any:
 def _checked(row: Any) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise DataError(f"it must be an object, and is {row!r:.40}.")
-    return {name: value for name, value in row.items() if value is not None}
+    row = {name: value for name, value in row.items() if value is not None}
+    # A table may hold lists as JSON text.
+    return row | {name: _parsed(row[name], name) for name in _LISTS if _is_json_list(row.get(name))}
+
+
+def _is_json_list(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("[")
 
 
 def _instance(row: dict[str, Any]) -> dict[str, Any]:
@@ -90,11 +99,12 @@ def _prompt(row: dict[str, Any]) -> list[Message]:
         return []
     prompt = row[name]
     if name == "instruction":
-        prompt = "\n\n".join(filter(None, (_text(row, "instruction"), _text(row, "input"))))
-    history = row.get("history", [])
+        prompt = "\n\n".join(filter(None, (_text(row, part) for part in ("instruction", "context", "input"))))
+    history = row.get("history") or []
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise DataError("history must be a list of [question, answer] pairs.")
-    earlier = [_message({"role": role, "content": text}) for turn in history for role, text in zip(_ROLES[2:], turn)]  # noqa: B905
+    turns = (zip(("user", "assistant"), turn, strict=True) for turn in history)
+    earlier = [_message({"role": role, "content": text}) for turn in turns for role, text in turn]
     return _with_system(row, earlier + _messages(prompt, name, "user"))
 
 

@@ -24,6 +24,7 @@ from datamodules.language.chat.source import Conversations
 from datamodules.language.chat.template import ChatTemplate, prints_date
 from datamodules.language.demo import END, demo_conversations, write_demo_tokenizer
 from datamodules.language.store.inputs import Item, Reading
+from datamodules.language.text.csv_rows import CSV_ENDINGS
 from datamodules.language.text.files import RECORD_ENDINGS, TABLE_ENDINGS
 from datamodules.language.text.find_tokenizer import TokenizerField
 from datamodules.language.text.row_module import RowDataModule
@@ -64,7 +65,8 @@ class ChatDataModule(RowDataModule):
     """Rows of `messages`, ShareGPT, Alpaca, or `prompt` and `completion`. Batches are padded to their longest row."""
 
     views: ClassVar[int] = 1
-    endings: ClassVar[tuple[str, ...]] = (*RECORD_ENDINGS, *TABLE_ENDINGS, ".csv", ".tsv")
+    labels_are_inputs: ClassVar[bool] = True
+    endings: ClassVar[tuple[str, ...]] = (*RECORD_ENDINGS, *TABLE_ENDINGS, *CSV_ENDINGS)
 
     tokenizer: TokenizerField | None = Field(
         default=None,

@@ -50,8 +50,11 @@ def _draw(panel: Axes, lines: list[list[Cell]]) -> None:
             x += len(text)
 
 
-def plot_tokens(batch: Any, tokenizer: Tokenizer | None) -> Figure:
-    """Each sample's inputs, or the start and end of a long one, coloured by whether the next token is scored."""
+def plot_tokens(batch: Any, tokenizer: Tokenizer | None, *, by_target: bool = False) -> Figure:
+    """Each sample's inputs, or the start and end of a long one, coloured by whether the next token is scored.
+
+    `by_target` colours the scored tokens themselves, which suits rows whose labels are all among their inputs.
+    """
     if not isinstance(batch, dict) or "input_ids" not in batch:
         raise ConfigError("Only a batch with input_ids can be drawn.")
     inputs = batch["input_ids"]
@@ -59,7 +62,7 @@ def plot_tokens(batch: Any, tokenizer: Tokenizer | None) -> Figure:
     texts = {i: f"{i} " if tokenizer is None else _printable(tokenizer.decode([i])) for i in inputs.unique().tolist()}
     samples = []
     for row, ids in enumerate(inputs.tolist()):
-        marks = scored[row].tolist()
+        marks = [False] * by_target + scored[row].tolist()
         positions = batch["position_ids"][row].tolist() if "position_ids" in batch else [1] * len(ids)
         cells = [
             (texts[token], (_SCORED if marks[i] else _UNSCORED)[i % 2], i > 0 and positions[i : i + 2] == [0, 1])
@@ -74,6 +77,6 @@ def plot_tokens(batch: Any, tokenizer: Tokenizer | None) -> Figure:
         name = f"sample {int(batch['index'][row % len(batch['index'])])}" if "index" in batch else f"row {row}"
         name += (", chosen" if 2 * row < len(samples) else ", rejected") * ("completion_mask" in batch)
         panel.set_title(f"{name}: {int(scored[row].sum()):,} of {inputs.shape[1]:,} scored", loc="left", fontsize=8)
-    legend = "Blue: the next token is scored.  Orange: it is not."
+    legend = f"Blue: {'this' if by_target else 'the next'} token is scored.  Orange: it is not."
     figure.suptitle(legend + "  Red bar: a document starts." * ("position_ids" in batch), fontsize=9)
     return figure

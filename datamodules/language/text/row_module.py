@@ -13,6 +13,7 @@ from pydantic import Field
 
 from datamodules.core.holdout import Hashes, hashed
 from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
+from datamodules.core.manifest.kinds import ending_of
 from datamodules.core.manifest.named_files import add_named_files
 from datamodules.core.manifest.roots import Root, as_list, existing
 from datamodules.core.order.rng import key
@@ -28,6 +29,7 @@ from datamodules.errors import ConfigError, NoLabelsError
 from datamodules.language.store.inputs import Encoder, Input, Item, Reading, file_inputs
 from datamodules.language.store.tokenise import Tokenised, tokenise
 from datamodules.language.text import hub
+from datamodules.language.text.csv_rows import CSV_ENDINGS
 from datamodules.language.text.files import data_files
 from datamodules.language.text.hub import BUILDERS, describes_itself
 from datamodules.language.text.module import TokenisingDataModule
@@ -68,7 +70,7 @@ class RowDataModule(TokenisingDataModule):
     )
     revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
     load_arguments: dict[str, Any] = Field(
-        default_factory=dict, description="Further arguments of `load_dataset`, such as a CSV file's `sep`."
+        default_factory=dict, description="Further arguments of `load_dataset`, such as a CSV file's `names`."
     )
     train_split: str = Field(default="train", description="The split to train on.")
     val_split: str | None = Field(
@@ -178,7 +180,9 @@ class RowDataModule(TokenisingDataModule):
         return any(f"{name}.".startswith(f"{column}.") for name in self.text_columns())
 
     def _file_rows(self, path: Path, progress: Reading) -> Rows:
-        if not self.load_arguments and holds_rows(path, self.max_read_bytes):
+        # A run that began in release 0.1.0 goes on with the rows that the library finds in a CSV file.
+        is_csv = ending_of(path.name) in CSV_ENDINGS and not self._as_version_1
+        if not self.load_arguments and (is_csv or holds_rows(path, self.max_read_bytes)):
             yield from read_rows(path, progress, self.max_read_bytes, self._is_wanted)
             return
         with hub.scratch_folder(self.store_options(self.max_read_bytes).cache.parent) as scratch:

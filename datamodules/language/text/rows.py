@@ -1,4 +1,4 @@
-"""Reading the rows of JSON Lines, JSON, Parquet and Arrow files, in bounded memory."""
+"""Reading the rows of JSON Lines, JSON, CSV, Parquet and Arrow files, in bounded memory."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from datamodules.core.manifest.kinds import ending_of
 from datamodules.core.storage import storage
 from datamodules.errors import DataError, MissingDependencyError, reading
 from datamodules.language.store.inputs import Reading
+from datamodules.language.text.csv_rows import CSV_ENDINGS, csv_rows
 from datamodules.language.text.files import BLOCK, PLAIN_ENDINGS, RECORD_ENDINGS, TABLE_ENDINGS, open_text
 
 Rows = Iterator[tuple[int, Any]]
@@ -20,10 +21,10 @@ _LEFT_OUT = " The rest of the file is left out."
 
 
 def holds_rows(path: Path, most: int) -> bool:
-    """Whether a file is for `read_rows`. Its content decides if its name does not, as for `shard.gz`."""
+    """Whether a file holds JSON rows, Parquet or Arrow. Its content decides if its name does not, as for `shard.gz`."""
     if (ending := ending_of(path.name)) in (*RECORD_ENDINGS, *TABLE_ENDINGS):
         return True
-    return ending not in (*PLAIN_ENDINGS, ".csv", ".tsv") and _holds_json_lines(path, most)
+    return ending not in (*PLAIN_ENDINGS, *CSV_ENDINGS) and _holds_json_lines(path, most)
 
 
 def read_rows(path: Path, progress: Reading, most: int, wanted: Callable[[str], bool] = lambda _: True) -> Rows:
@@ -33,7 +34,10 @@ def read_rows(path: Path, progress: Reading, most: int, wanted: Callable[[str], 
             progress.from_table = True
             yield from enumerate(_table_rows(path, progress, wanted), 1)
             return
-        by_line = ending != ".json" or _holds_json_lines(path, most)
+        if ending in CSV_ENDINGS:
+            yield from csv_rows(path, progress, most, wanted)
+            return
+        by_line = _holds_json_lines(path, most) if ending == ".json" else not _opens_an_array(path)
         with open_text(path, progress.advance, errors="surrogateescape") as file:
             yield from _lines(file, progress, most) if by_line else enumerate(_Values(file, path, most), 1)
 
@@ -47,6 +51,12 @@ def _holds_json_lines(path: Path, most: int) -> bool:
             with suppress(ValueError, RecursionError):
                 return bool(json.loads(first + file.readline(most)))
     return False
+
+
+def _opens_an_array(path: Path) -> bool:
+    """Whether a file that is named as JSON Lines holds one indented array."""
+    with open_text(path, errors="surrogateescape") as file:
+        return file.readline(8).strip() == "["
 
 
 def _lines(file: TextIO, progress: Reading, most: int) -> Rows:
