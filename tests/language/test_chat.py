@@ -186,6 +186,7 @@ def test_show_marks_the_tokens_that_are_scored(chat):
     [
         ({"messages": ONE[:1]}, "nothing to score"),
         ({"messages": [ONE[0], ONE[1] | {"weight": 0}]}, "nothing to score"),
+        ({"messages": ONE, "images": ["a.png"]}, "images would be left out.*on_error=skip"),
         ({"messages": []}, "list of messages"),
         ({"messages": [said("robot", "x")]}, "role 'robot'"),
         ({"messages": [ONE[0], said("assistant", 7)]}, "must be text"),
@@ -313,7 +314,7 @@ def test_nothing_is_truncated_unless_asked(chat, tokenizer):
         chat(rows, max_sequence_length=10, on_overflow="truncate").setup("fit")
 
 
-@pytest.mark.parametrize(("low", "high", "room"), [(20, 400, 2048), (150, 700, 1024), (2, 128, 128)])
+@pytest.mark.parametrize(("low", "high", "room"), [(20, 400, 2048), (150, 700, 1024), (2, 128, 128), (50, 70, 1024)])
 def test_packed_rows_are_99_percent_full(low, high, room):
     lengths = np.random.default_rng(0).integers(low, high, 5000)
     order, ends = pack(lengths, room)

@@ -10,9 +10,10 @@ Message = dict[str, Any]
 _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", *_TURNS, "instruction")
 _LISTS = (*_TURNS, "history")
+_MEDIA = ("image", "images", "videos", "audios")
 _ANSWERS = ("completion", "output", "response")
 _EXTRAS = ("label", "input", "context", "instances", "system", "history", "tools", "documents", "chat_template_kwargs")
-COLUMNS = (*_PROMPTS, *_ANSWERS, "chosen", "rejected", *_EXTRAS)
+COLUMNS = (*_PROMPTS, *_ANSWERS, "chosen", "rejected", *_EXTRAS, *_MEDIA)
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
@@ -32,7 +33,7 @@ def conversation_of(row: Any) -> Conversation:
     row = _checked({"messages": row} if isinstance(row, list) else row)
     row |= _instance(row) if "instances" in row else {}
     if str(row.get("label")).lower() == "false":
-        raise DataError("its label is false, so it is an answer to avoid. Remove such rows.")
+        raise DataError("its label is false, so it is an answer to avoid.")
     answer = next((name for name in _ANSWERS if name in row), None)
     if (name := next((name for name in _TURNS if name in row), None)) and "completion" not in row:
         messages = _with_system(row, _messages(row[name], name, "user"))
@@ -79,6 +80,8 @@ def _checked(row: Any) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise DataError(f"it must be an object, and is {row!r:.40}.")
     row = {name: value for name, value in row.items() if value is not None}
+    if media := next((name for name in _MEDIA if row.get(name)), None):
+        raise DataError(f"its {media} would be left out, since only text is read.")
     # A table may hold lists as JSON text.
     return row | {name: _parsed(row[name], name) for name in _LISTS if _is_json_list(row.get(name))}
 

@@ -86,7 +86,7 @@ def _require_calls(message: Message, turn: int, scored: str) -> None:
         if isinstance(name, str) and name.isascii() and name not in scored:
             raise DataError(
                 f"the chat template leaves out the call of {name!r:.40} in message {turn + 1}. Set chat_template to "
-                "one that writes tool calls, or leave such rows out with on_error=skip."
+                "one that writes tool calls."
             )
 
 

@@ -67,7 +67,9 @@ def _with_whole_calls(messages: list[Message], empty: str | None, as_text: bool)
     for message in messages:
         if "tool_calls" in message:
             # Mistral's templates want ids of nine letters or digits.
-            calls = [{"id": f"call{next(numbers):05d}"} | _wrapped(call) for call in message["tool_calls"]]
+            calls: list[dict[str, Any]] = [
+                {"id": f"call{next(numbers):05d}"} | _wrapped(call) for call in message["tool_calls"]
+            ]
             unanswered = deque(call | {"function": _with_arguments(call["function"], as_text)} for call in calls)
             yield message | {"content": message.get("content") or empty, "tool_calls": list(unanswered)}
         elif message["role"] == "tool" and "tool_call_id" not in message and unanswered:

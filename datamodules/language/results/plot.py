@@ -1,6 +1,7 @@
 """Drawing a batch of tokens as text."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -15,11 +16,23 @@ from datamodules.language.text.tokenizer import Tokenizer
 
 _FONT = FontProperties(family="DejaVu Sans Mono", size=8)
 _CHARACTER = 0.64 * 8 / 72  # That font's width in inches, with room for rounding to pixels.
-_COLUMNS, _LINES, _LINE = 130, 5, 0.19
+_COLUMNS, _LINE, _EDGE = 130, 0.19, 20
 _SCORED, _UNSCORED, _BOUNDARY = ("#dcebfa", "#f2f7fd"), ("#f8d9b4", "#fbe9d2"), "#b00020"
 
 Cell = tuple[str, str, bool]
 """A token's text, its colour, and whether a document starts with it."""
+_GAP: Cell = (" ... ", "white", False)
+
+
+def _abridged(cells: list[Cell]) -> list[Cell]:
+    """With one cell for the padding, and without the middle of a long turn, so that each turn's edges can be seen."""
+    end = len(cells)
+    while end > 1 and cells[end - 1][1] in _UNSCORED and cells[end - 1][0] == cells[-1][0]:
+        end -= 1
+    if end < len(cells) - 1:
+        cells = [*cells[:end], (" (padding)", _UNSCORED[1], False)]
+    runs = (list(run) for _, run in groupby(cells, lambda cell: cell[1] in _SCORED))
+    return [cell for run in runs for cell in (run if len(run) <= 3 * _EDGE else [*run[:_EDGE], _GAP, *run[-_EDGE:]])]
 
 
 def _printable(text: str) -> str:
@@ -68,8 +81,8 @@ def plot_tokens(batch: Any, tokenizer: Tokenizer | None, *, by_target: bool = Fa
             (texts[token], (_SCORED if marks[i] else _UNSCORED)[i % 2], i > 0 and positions[i : i + 2] == [0, 1])
             for i, token in enumerate(ids)
         ]
-        lines = list(_lines(cells))
-        samples.append(lines if len(lines) <= _LINES else [*lines[:2], [("...", "white", False)], *lines[-2:]])
+        lines, kept = list(_lines(_abridged(cells) if by_target else cells)), 4 if by_target else 2
+        samples.append(lines if len(lines) <= 2 * kept + 1 else [*lines[:kept], [_GAP], *lines[-kept:]])
     height = max(map(len, samples))
     figure, axes = panels(len(samples), 1, _COLUMNS * _CHARACTER + 0.12, height * _LINE + 0.35)
     for row, (panel, lines) in enumerate(zip(axes, samples, strict=True)):

@@ -34,7 +34,10 @@ class Reading:
 
     def fault(self, number: int, cause: object) -> None:
         """Raise the error of a row, or note it."""
-        self._raise_or_note(f"{self.unit.lower()} {number}", DataError(f"{self.unit} {number} of {self.place}{cause}"))
+        message = f"{self.unit} {number} of {self.place}{cause}"
+        if not self.skips:
+            raise DataError(f"{message.removesuffix('.')}. To leave such rows out, set on_error=skip.") from None
+        self.skipped[f"{self.unit.lower()} {number}"] = message
 
     @contextmanager
     def tolerating(self, consequence: str = "") -> Iterator[None]:
@@ -42,12 +45,9 @@ class Reading:
         try:
             yield
         except DataError as error:
-            self._raise_or_note("", error, consequence)
-
-    def _raise_or_note(self, name: str, error: DataError, consequence: str = "") -> None:
-        if not self.skips:
-            raise error from None
-        self.skipped[name] = f"{error}{consequence}"
+            if not self.skips:
+                raise
+            self.skipped[""] = f"{error}{consequence}"
 
 
 class Item(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ Encode = Callable[[list[Item]], Encoded]
 _FORMAT = 3
 _BATCH_CHARACTERS = 1 << 19
 _BUNDLE_BYTES, _MOST_BUNDLES = 1 << 20, 512  # Small inputs share a bundle, since a file for each would be slow to read.
-_MOST_THREADS = 16
+_MOST_THREADS, _MOST_LOGGED = 16, 20
 _WORTH_A_FORK = 1 << 18  # Bytes of input for each process.
 
 
@@ -77,8 +77,10 @@ def tokenise(
         for each, (_, entry) in zip(inputs, found, strict=True)
         for row, cause in entry.skipped.items()
     }
-    for cause in skipped.values():
+    for cause in islice(skipped.values(), _MOST_LOGGED):
         log.warning("Skipped unreadable text: %s", cause)
+    if len(skipped) > _MOST_LOGGED:
+        log.warning("Skipped %d more. A loader's `skipped` lists them all.", len(skipped) - _MOST_LOGGED)
     return Tokenised(tokens, [entry for _, entry in found], skipped)
 
 
