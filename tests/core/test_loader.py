@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+from queue import SimpleQueue
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ from lightning.pytorch import seed_everything
 
 from datamodules.core.loader.placement import Placement
 from datamodules.core.runtime.buffers import BufferPool
+from datamodules.core.workers.pool import Pool, about_to_wait
 from datamodules.errors import ConfigError, DataError, MissingDataError
 from tests.support import NumbersDataModule, NumbersJob, Recorder, indices_of, listed, quiet_trainer
 
@@ -197,6 +199,21 @@ def test_the_collector_closes_an_iterator_without_waiting_for_its_threads(monkey
 def test_an_iterator_that_is_dropped_has_stopped_its_threads():
     before = set(threading.enumerate())
     next(iter(NumbersDataModule(num_workers=2, delay=0.02).train_dataloader()))
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_task_that_waits_for_the_disk_lends_its_core():
+    before, pool, other_ran, ended = set(threading.enumerate()), Pool(1), threading.Event(), SimpleQueue()
+
+    def wait():
+        pool.submit(other_ran.set)
+        about_to_wait()
+        ended.put(other_ran.wait(10))
+
+    about_to_wait()  # Off a pool's thread.
+    pool.submit(wait)
+    assert ended.get(timeout=30)
+    pool.close()
     assert set(threading.enumerate()) <= before
 
 

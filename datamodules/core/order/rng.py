@@ -3,6 +3,7 @@
 Checkpoints resume through these functions: a change to their results breaks every stored run.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ _ROUNDS = 10
 def key(*parts: int | str) -> int:
     """Hash the parts to 63 bits. Unlike a sum, neighbouring seeds and epochs share nothing."""
     return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode(errors="surrogateescape")) >> 1
+
+
+recent_key = lru_cache(1024, typed=True)(key)
+"""For the short keys that every batch needs again, since xxhash gives up the GIL at each call."""
 
 
 @brief
@@ -87,7 +92,7 @@ class Draws:
 
     def child(self, name: int | str) -> "Draws":
         """An independent stream for the same positions."""
-        return Draws(key(self._secret, name), self._positions)
+        return Draws(recent_key(self._secret, name), self._positions)
 
     def units(self, count: int) -> NDArray[np.float64]:
         """`(positions, count)` numbers in [0, 1)."""

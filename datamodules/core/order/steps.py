@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.core.order.rng import Draws, key
+from datamodules.core.order.rng import Draws, recent_key
 from datamodules.core.order.samplers import Indices, Sampler
 
 AFTER_TRAINING = -1
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
     def draws(self, purpose: int | str, rows: slice | Indices = slice(None)) -> Draws:
         """Random numbers for these samples that do not depend on ranks, workers, batch size or backend."""
-        return Draws(key(self.seed, self.epoch, "draws", purpose), self.positions[rows])
+        return Draws(recent_key(self.seed, self.epoch, "draws", purpose), self.positions[rows])
 
 
 @dataclass(frozen=True)

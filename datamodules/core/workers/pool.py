@@ -10,7 +10,8 @@ import gc
 import os
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
 
@@ -28,6 +29,9 @@ class Pool:
         self._size, self._stopped = threads, False
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._free_cores: SimpleQueue[bool] = SimpleQueue()
+        """A True for each task that waits for the disk, and a False once the pool has stopped."""
+        self._has_spares = threading.Lock()
 
     def submit(self, task: Callable[[], object]) -> None:
         if not self._threads:
@@ -38,6 +42,14 @@ class Pool:
         """Begin no further task. It takes no lock."""
         self._stopped = True
         self._tasks.put(None)
+        self._free_cores.put(False)
+
+    def lend_core(self) -> None:
+        """Let a spare thread run one more task, if one is queued."""
+        if self._has_spares.acquire(blocking=False):
+            self._add_threads(self._stand_in)
+        if self._free_cores.qsize() < self._size:
+            self._free_cores.put(True)
 
     def close(self) -> None:
         """Stop, and wait for the tasks that have begun, unless the collector may be the caller."""
@@ -51,19 +63,39 @@ class Pool:
         _STARTED.add(self)
         atexit.unregister(_close_all)
         atexit.register(_close_all)  # Last, so that it runs before the clean-up of the libraries that tasks use.
-        names = (f"datamodules_{number}" for number in range(self._size))
-        self._threads = [threading.Thread(target=self._work, name=name, daemon=True) for name in names]
-        for thread in self._threads:
+        self._add_threads(self._work)
+
+    def _add_threads(self, target: Callable[[], None]) -> None:
+        for _ in range(self._size):
+            thread = threading.Thread(target=target, name=f"datamodules_{len(self._threads)}", daemon=True)
+            self._threads.append(thread)
             thread.start()
 
     def _work(self) -> None:
-        while (task := self._tasks.get()) is not None:
-            if not self._stopped:
-                task()
-            del task  # An idle thread must not keep a batch alive.
-        self._tasks.put(None)  # For the next thread.
+        _THIS_THREAD.pool = self
+        while not self._stopped:
+            self._run_next(wait=True)
+
+    def _stand_in(self) -> None:
+        while self._free_cores.get():
+            with suppress(Empty):
+                self._run_next(wait=False)
+        self._free_cores.put(False)  # For the next thread.
+
+    def _run_next(self, *, wait: bool) -> None:
+        if (task := self._tasks.get(wait)) is None:
+            self._tasks.put(None)  # For the next thread.
+        elif not self._stopped:
+            task()
 
 
+def about_to_wait() -> None:
+    """Say that this task will now wait for the disk, so that another may use its core. Off a pool, nothing happens."""
+    if (pool := getattr(_THIS_THREAD, "pool", None)) is not None:
+        pool.lend_core()
+
+
+_THIS_THREAD = threading.local()
 _STARTED: WeakSet[Pool] = WeakSet()
 os.register_at_fork(after_in_child=_STARTED.clear)
 
