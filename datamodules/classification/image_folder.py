@@ -9,9 +9,8 @@ from pydantic_core import ArgsKwargs
 from datamodules.classification.module import ClassificationDataModule
 from datamodules.core.manifest.shards import SampleParts
 from datamodules.core.mixing import RootMixture
-from datamodules.core.schema import Count, datamodule
+from datamodules.core.schema import datamodule
 from datamodules.errors import ConfigError
-from datamodules.imaging.augment.fields import changed
 from datamodules.imaging.demo import write_class_folders
 from datamodules.imaging.labelled.class_folders import FolderDataModule
 
@@ -31,7 +30,6 @@ class ImageFolderDataModule(RootMixture, ClassificationDataModule, FolderDataMod
     demo_defaults: ClassVar[dict[str, Any]] = {"image_size": 32, "batch_size": 32, "min_area": 0.5}
     demo_epochs: ClassVar[int] = 6
 
-    batch_size: Count = changed(ClassificationDataModule, "batch_size", 256)  # The first base has the common default.
     use_tfrecords: bool = Field(
         default=False, description="Read `train_records` and `val_records`, not the class folders beside them."
     )

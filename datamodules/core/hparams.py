@@ -14,6 +14,10 @@ class Hyperparameters(AttributeDict):
         super().__init__(primitive(module.settings()))
         vars(self)["_module"] = module
 
+    def __getitem__(self, name: str) -> Any:
+        """A view that is kept follows later changes to the fields."""
+        return primitive(self._module.settings()[name])
+
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)
         super().__setitem__(name, primitive(value))

@@ -20,7 +20,7 @@ from datamodules.core.fields import Backend
 from datamodules.core.hparams import Hyperparameters
 from datamodules.core.loader.dataset import Samples
 from datamodules.core.loader.job import Batcher
-from datamodules.core.loader.lightning import calling_trainer, is_tuning_batch_size
+from datamodules.core.loader.lightning import calling_trainer, tuned_batch_field
 from datamodules.core.loader.loader import Loader, TrainingLoader
 from datamodules.core.loader.passes import Passes
 from datamodules.core.loader.spec import LoaderSpec
@@ -28,7 +28,7 @@ from datamodules.core.loader.state import Cursor
 from datamodules.core.model_inputs import MODEL_INPUTS, ModelInputs
 from datamodules.core.order.builder import Ordering
 from datamodules.core.runtime.dali import require_dali
-from datamodules.core.schema import PlainErrors, checked_arguments, checked_value, datamodule, primitive
+from datamodules.core.schema import PlainErrors, checked_arguments, checked_value, datamodule, primitive, rebuilt
 from datamodules.core.source import Split
 from datamodules.core.training_hooks import TrainingHooks
 from datamodules.errors import ConfigError
@@ -177,8 +177,13 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
         return module
 
     def train_dataloader(self) -> TrainingLoader:
-        if is_tuning_batch_size():  # The Tuner doubles once past the split's size before it stops.
-            self.batch_size = min(self.batch_size, len(self.source("train")))
+        if (tuned := tuned_batch_field()) == "batch_size" and self.global_batch_size is not None:
+            raise ConfigError(
+                "global_batch_size overrides batch_size, so the Tuner would measure nothing. Unset it, or pass "
+                "batch_arg_name='global_batch_size'."
+            )
+        if tuned in ("batch_size", "global_batch_size"):  # The Tuner doubles once past the split's size.
+            setattr(self, tuned, min(getattr(self, tuned), len(self.source("train"))))
         spec = self.snapshot(for_loading=True).loader_spec("train")
         self._loaders.add(loader := TrainingLoader(dataclasses.replace(spec, passes=self._passes)))
         return loader
@@ -281,7 +286,7 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
 
     def snapshot(self, *, for_loading: bool = False, **loading: Any) -> Self:
         """A validated copy, so that a loader is not affected by fields that change later."""
-        snapshot = type(self)(**self.settings() | loading)
+        snapshot = rebuilt(self, self.settings() | loading)
         snapshot._share_memo(self)
         if for_loading and snapshot.backend == "dali":
             require_dali()

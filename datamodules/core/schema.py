@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 from abc import ABCMeta
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
@@ -61,6 +63,19 @@ class _Inferred:
         module.__dict__[self._name] = value
 
 
+def _inherit_nearest(cls: type) -> None:
+    """Take each field from the nearest base that declares it. A dataclass asks its first, which may only inherit."""
+    annotations = inspect.get_annotations(cls)
+    bases: list[Any] = [base for base in cls.__mro__[1:] if "__pydantic_fields__" in vars(base)]
+    declared = {name: base for base in reversed(bases) for name in inspect.get_annotations(base)}
+    for name, nearest in declared.items():
+        first = next((base for base in bases if name in base.__pydantic_fields__), nearest)
+        if name not in annotations and not issubclass(first, nearest):
+            annotations[name] = inspect.get_annotations(nearest)[name]
+            setattr(cls, name, nearest.__dataclass_fields__[name].default)
+    cls.__annotations__ = annotations
+
+
 def _annotate_required(cls: type) -> None:
     """Move a `Field` without a default into its annotation. Otherwise `LightningCLI` sees no fields at all."""
     annotations = inspect.get_annotations(cls)
@@ -83,6 +98,7 @@ def _signature(cls: Any) -> inspect.Signature:
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(Field,))
 def datamodule(cls: type[T]) -> type[T]:
     """Decorate every DataModule class that adds or changes fields."""
+    _inherit_nearest(cls)
     _annotate_required(cls)
     made: Any = pydantic.dataclasses.dataclass(cls, kw_only=True, eq=False, repr=False, config=_CONFIG)
     made.__signature__ = _signature(made)
@@ -92,14 +108,32 @@ def datamodule(cls: type[T]) -> type[T]:
     return cls
 
 
+@contextmanager
+def _plain_errors(given: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise FieldError.of(error, given) from None
+
+
 class PlainErrors(ABCMeta):
     """Makes a constructor raise `FieldError`. Pydantic replaces `__init__` at first use, so that cannot be wrapped."""
 
     def __call__(cls, *args: Any, **given: Any) -> Any:
-        try:
+        with _plain_errors(given):
             return super().__call__(*args, **given)
-        except ValidationError as error:
-            raise FieldError.of(error, given) from None
+
+
+def rebuilt(module: T, fields: dict[str, Any]) -> T:
+    """A validated copy of `module` with these fields. A subclass may have an `__init__` and attributes of its own."""
+    kind: Any = type(module)
+    copy: T = kind.__new__(kind)
+    with _plain_errors(fields):
+        next(base for base in kind.__mro__ if "__dataclass_fields__" in vars(base)).__init__(copy, **fields)
+    for name, value in vars(module).items():
+        if not isinstance(getattr(kind, name, None), cached_property):
+            vars(copy).setdefault(name, value)
+    return copy
 
 
 @cache
@@ -112,10 +146,8 @@ def _validator(cls: Any, name: str) -> TypeAdapter[Any]:
 def checked_value(cls: Any, name: str, value: Any) -> Any:
     """`value` as the field `name` holds it. Checks that span several fields wait, so those can be set one by one."""
     given = checked_arguments(cls, {name: value})
-    try:
+    with _plain_errors(given):
         return _validator(cls, name).validate_python(given)[name]
-    except ValidationError as error:
-        raise FieldError.of(error, given) from None
 
 
 def checked_arguments(cls: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,9 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
 from datamodules.errors import ConfigError
@@ -240,6 +242,53 @@ def test_a_look_whose_iterator_is_kept_does_not_become_the_saved_place():
         elif step == 4:
             assert loader.state_dict()["step"] == module.state_dict()["loader"]["step"] == 4
     look.close()
+
+
+@pytest.mark.parametrize("name", ["bare", "sized"])
+def test_a_checkpoint_that_is_saved_after_fit_and_validate_has_the_place(tmp_path, name):
+    model, trainer = Model(WRAPPERS[name][0]), quiet_trainer(max_steps=8)
+    trainer.fit(model)
+    trainer.validate(model, verbose=False)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert fit(Model(model.wrap), tmp_path / "a.ckpt", max_epochs=-1, max_steps=18) == samples(epochs(3))[8:]
+
+
+@pytest.mark.parametrize("holder", ["loader", "module", "wrapped loader"])
+@pytest.mark.parametrize("steps", [2, 6])
+def test_a_trainer_goes_on_from_the_state_of_a_plain_loop(holder, steps):
+    loader = (module := numbers()).train_dataloader()
+    list(loader), list(itertools.islice(loader, steps))
+    resumed = numbers() if holder == "module" else numbers().train_dataloader()
+    resumed.load_state_dict((module if holder == "module" else loader).state_dict())
+    quiet_trainer(max_epochs=2).fit(model := Recorder(), Sized(resumed) if holder == "wrapped loader" else resumed)
+    assert model.trained == samples(epochs(3 if steps == 2 else 4))[6 + steps :]
+
+
+@pytest.mark.parametrize("name", ["bare", "sized"])
+def test_the_tuners_trials_use_up_no_data(name):
+    model, trainer = Model(WRAPPERS[name][0]), quiet_trainer(max_epochs=2)
+    Tuner(trainer).lr_find(model, num_training=9, early_stop_threshold=None, update_attr=False)
+    model.trained.clear()
+    trainer.fit(model)
+    assert model.trained == samples(epochs(2))
+
+
+def test_the_tuner_scales_only_the_batch_size_that_counts():
+    module = numbers(global_batch_size=4)
+    with pytest.raises(ConfigError, match="batch_arg_name='global_batch_size'"):
+        Tuner(quiet_trainer()).scale_batch_size(Recorder(), module)
+    assert Tuner(quiet_trainer()).scale_batch_size(Recorder(), module, batch_arg_name="global_batch_size") == 12
+
+
+def test_a_copy_in_a_stock_loaders_worker_must_be_told_its_epoch():
+    class Batches(Unsized, IterableDataset):
+        pass
+
+    outer = DataLoader(Batches(loader := numbers().train_dataloader()), batch_size=None, num_workers=1)
+    with pytest.raises(ConfigError, match="set_epoch"):
+        list(outer)
+    loader.set_epoch(1)
+    assert list(map(listed, outer)) == epochs(2)[1]
 
 
 def test_a_slice_of_each_new_loader_is_a_new_epoch():

@@ -19,7 +19,7 @@ from datamodules.core.workers import processes, threads
 from datamodules.core.workers.engine import Engine
 from datamodules.errors import ConfigError
 from datamodules.hints import did_you_mean
-from tests.support import NumbersBatcher, NumbersDataModule, NumbersJob, full_disk, indices_of
+from tests.support import Numbers, NumbersBatcher, NumbersDataModule, NumbersJob, full_disk, indices_of
 
 
 def demo(name="imagenet", **settings):
@@ -55,6 +55,18 @@ def test_a_subclass_keeps_attributes_of_its_own():
         module.batchsize = 3
 
 
+def test_a_subclass_may_have_a_constructor_of_its_own():
+    class Own(NumbersDataModule):
+        def __init__(self, count):
+            super().__init__(batch_size=4)
+            self.count = count
+
+        def build_source(self, split):
+            return Numbers(self.count, self)
+
+    assert sorted(indices_of(Own(20).train_dataloader())) == list(range(20))
+
+
 def test_hparams_and_fields_are_one():
     module = NumbersDataModule()
     module.batch_size = "3"
@@ -66,6 +78,8 @@ def test_hparams_and_fields_are_one():
     for other in (copy.deepcopy(module.hparams), pickle.loads(pickle.dumps(module.hparams))):
         other.batch_size = 1
     assert module.batch_size == 6
+    kept, module.batch_size = module.hparams, 5
+    assert kept.batch_size == 5
 
 
 def test_a_suggestion_is_close_or_absent():

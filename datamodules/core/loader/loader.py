@@ -5,6 +5,8 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from datamodules.core.loader.agreement import Meeting, View, agreed_seed, post_seed, posted_seed
 from datamodules.core.loader.base import Loader
 from datamodules.core.loader.lightning import Fit, WrappedFit, calling_trainer, refuse_resume_in_thread
@@ -14,6 +16,7 @@ from datamodules.core.loader.state import Cursor, OrderFingerprint
 from datamodules.core.model_inputs import MODEL_INPUTS
 from datamodules.core.order.rng import key
 from datamodules.core.order.steps import Order
+from datamodules.errors import ConfigError
 
 __all__ = ["Loader", "TrainingLoader"]
 
@@ -90,7 +93,12 @@ class TrainingLoader(Loader):
 
     def _pass_in_fit(self, placement: Placement, fit: Fit) -> Iterator[Any]:
         """A Trainer holds this very loader. Its count of batches rules, since only it knows which were trained on."""
+        fit.keep_saving()
         last, order = fit.cursor(), self._order(placement)
+        if fit.is_new and (loaded := self._last(placement))[1] and loaded[0].layout is not None:
+            last, self._resuming = loaded  # The user's own `load_state_dict`, before `fit`.
+            if last.mid_epoch and not fit.alone:
+                raise last.refusal("the Trainer has other loaders, and no checkpoint", "Pass ckpt_path")
         resuming, self._resuming = self._resuming and last.mid_epoch, False
         if regrouped := resuming and not last.falls_on(order):
             order, first = self._rest(last, order)
@@ -139,6 +147,11 @@ class TrainingLoader(Loader):
     def _pass_in_loop(self, placement: Placement) -> Iterator[Any]:
         """A loop of the user's."""
         refuse_resume_in_thread()
+        if get_worker_info() is not None and not self._epoch_is_set:
+            raise ConfigError(
+                "A DataLoader's worker has a copy of this loader, so every pass would be the same epoch. Iterate the "
+                "loader itself, which has its own workers, or call set_epoch before each pass."
+            )
         order, (last, resuming) = self._order(placement), self._last(placement)
         epoch, first = last.next_epoch(), 0
         if resuming and last.mid_epoch:

@@ -160,7 +160,7 @@ class Splits:
 
 
 def raise_first(errors: list[DataModulesError]) -> None:
-    if len(errors) > 1:
+    if len(errors) > 1 and not isinstance(errors[0], NoLabelsError):
         more = f" This is the first of {len(errors):,} faults, which `datamodules check` lists."
         raise type(errors[0])(f"{errors[0]}{more}")
     if errors:

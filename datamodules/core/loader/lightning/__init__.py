@@ -2,7 +2,7 @@
 
 from datamodules.core.loader.lightning.checkpoint import unloaded_states
 from datamodules.core.loader.lightning.fit import Fit, training_epoch
-from datamodules.core.loader.lightning.trainer import calling_trainer, is_tuning_batch_size
+from datamodules.core.loader.lightning.trainer import calling_trainer, tuned_batch_field
 from datamodules.core.loader.lightning.wrapped import (
     WrappedFit,
     refuse_resume_in_thread,
@@ -12,8 +12,8 @@ __all__ = [
     "Fit",
     "WrappedFit",
     "calling_trainer",
-    "is_tuning_batch_size",
     "refuse_resume_in_thread",
     "training_epoch",
+    "tuned_batch_field",
     "unloaded_states",
 ]

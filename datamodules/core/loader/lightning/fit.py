@@ -1,5 +1,6 @@
 """Following and resuming a training loader that the Trainer holds directly."""
 
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -74,8 +75,27 @@ class Fit(FitLoop):
         if self.alone and not self.taken and step < self.steps:
             self.seat(step)
 
+    @property
+    def is_new(self) -> bool:
+        """Whether the run has neither trained on this loader's slot nor come from a checkpoint."""
+        return self._slot not in _CURSORS.get(self._trainer, {}) and self._trainer.ckpt_path is None
+
+    def keep_saving(self) -> None:
+        """`validate`, `test` and `predict` drop the training loaders, so a checkpoint after them would lack a place."""
+        loop = self._trainer.fit_loop
+        loop.on_save_checkpoint = partial(_save_with, loop, self._combined)
+
     def keep(self, cursor: Cursor) -> None:
         _CURSORS.setdefault(self._trainer, {})[self._slot] = cursor
+
+
+def _save_with(loop: Any, combined: Any) -> Any:
+    held = loop._combined_loader
+    loop._combined_loader = combined if held is None else held
+    try:
+        return type(loop).on_save_checkpoint(loop)
+    finally:
+        loop._combined_loader = held
 
 
 def training_epoch() -> int:

@@ -41,5 +41,7 @@ def calling_trainer() -> Trainer | None:
     return next((trainer for trainer in _SEEN if trainer.state.status == TrainerStatus.RUNNING), None)
 
 
-def is_tuning_batch_size() -> bool:
-    return any(callers(batch_size_scaling.__name__))
+def tuned_batch_field() -> str | None:
+    """The field that the Tuner is scaling, if it is the caller."""
+    names = (frame.f_locals.get("batch_arg_name") for frame in callers(batch_size_scaling.__name__))
+    return next(filter(None, names), None)

@@ -10,6 +10,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loops import fetchers
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.tuner.lr_finder import _LRCallback
 from torch.utils.data import DataLoader
 
 from datamodules.core.loader.lightning.fit_loop import FitLoop, is_fetching, is_ours, restore, takes_iterator
@@ -63,13 +64,15 @@ class WrappedFit(FitLoop):
         """Lightning's object that the round belongs to."""
         self._saved: dict[str, Any] | None = None
         """The checkpoint's round, until training starts."""
-        self._replayed = False
+        self._replayed = self._has_stepped = False
 
     @classmethod
     def _of(cls, trainer: Trainer) -> "WrappedFit":
-        if not any(isinstance(callback, _FollowWrappers) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            # First, so that it has seen a step before a checkpoint is saved. A new list, since a hook may be running.
-            trainer.callbacks = [_FollowWrappers(), *trainer.callbacks]  # type: ignore[attr-defined]
+        callbacks = list(trainer.callbacks)  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _FollowWrappers) for callback in callbacks):
+            # First, so that it has seen a step before a checkpoint is saved. But the Tuner looks for its own there.
+            callbacks.insert(any(isinstance(first, _LRCallback) for first in callbacks[:1]), _FollowWrappers())
+            trainer.callbacks = callbacks  # type: ignore[attr-defined]  # A new list, since a hook may be running.
         return _WRAPPED.setdefault(trainer, cls(trainer))
 
     @classmethod
@@ -114,8 +117,8 @@ class WrappedFit(FitLoop):
     def join(self, module: Passes, loaded: Cursor | None) -> tuple[Round, int]:
         """The round that a new pass is in, and the module's number there. `loaded` is the loader's own saved state."""
         self._take_checkpoint()
-        if self._round is not None and self._saved is None and not self._progress.total.ready:
-            self._round.consumed = 0  # A Tuner's trial runs were undone.
+        if self._has_stepped and self._saved is None and not self._progress.total.ready:
+            self._round, self._has_stepped = None, False  # A Tuner's trial runs were undone.
         if self._round is None:
             self._round, self._iteration = self._first_round(loaded), self._current_iteration()
         current = self._current_round()
@@ -158,7 +161,7 @@ class WrappedFit(FitLoop):
 
     def step_ended(self) -> None:
         if self._round is not None:
-            current = self._current_round()
+            current, self._has_stepped = self._current_round(), True
             by_hand = isinstance(self._fetcher, fetchers._DataLoaderIterDataFetcher)
             current.consumed = self._fetcher.fetched if by_hand else current.consumed + 1
             current.trained, current.ended = dict(current.delivered), self._fetcher.done
