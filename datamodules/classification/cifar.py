@@ -3,7 +3,6 @@
 import hashlib
 import io
 import pickle
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +11,7 @@ import numpy as np
 
 from datamodules.classification.packed import Pack, PackedDataModule, demo_images
 from datamodules.core.manifest import Listing, ManifestBuilder
-from datamodules.core.manifest.listing import name_of
+from datamodules.core.manifest.listing import joined, name_of, parent_of
 from datamodules.core.schema import Whole, datamodule
 from datamodules.core.source import Split
 from datamodules.core.storage import storage
@@ -60,55 +59,36 @@ class CIFAR10DataModule(PackedDataModule):
         numbered = [f"data_batch_{number}" for number in range(1, 6)]
         return {**dict.fromkeys(numbered, "train"), "test_batch": "test"}
 
-    def _archives(self, files: Listing) -> list[str]:
-        return files.below("", [f"{self.title}-{kind}.tar.gz" for kind in ("binary", "python")])
-
-    def _loose(self, files: Listing) -> list[str]:
-        """The files in the folder that holds the first training file."""
+    def _paths(self, files: Listing) -> dict[str, str]:
+        """By name, the files in the folder that holds the first training file."""
         first = next(iter(self._parts()))
-        starts = [path for path in sorted(files.files) if name_of(path) in (f"{first}.bin", first)]
-        folder = starts[0].removesuffix(name_of(starts[0])) if starts else None
-        return [path for path in files.files if path.removesuffix(name_of(path)) == folder]
+        starts = (parent_of(path) for path in sorted(files.files) if name_of(path) in (f"{first}.bin", first))
+        folder = next(starts, None)
+        return {} if folder is None else {name: joined(folder, name) for name in files.names_in(folder)}
 
     def has_files(self, files: Listing) -> bool:
-        return bool(self._loose(files) or self._archives(files))
-
-    def _contents(self, files: Listing, wanted: set[str]) -> dict[str, tuple[str, bytes]]:
-        """By name, the path and the bytes of each file that is `wanted`."""
-        if loose := [path for path in self._loose(files) if name_of(path) in wanted]:
-            with reading(files.root):
-                return {name_of(path): (path, storage.read(files.location(path), 0, _LARGEST_FILE)) for path in loose}
-        path = self._archives(files)[0]
-        with (
-            reading(files.location(path)),
-            storage.open(files.location(path)) as file,
-            tarfile.open(fileobj=file) as tar,
-        ):
-            members = ((name_of(member.name), tar.extractfile(member)) for member in tar if member.isfile())
-            return {name: (path, data.read(_LARGEST_FILE)) for name, data in members if data and name in wanted}
+        return bool(self._paths(files))
 
     def _unpickled(self, name: str, data: bytes, place: Path) -> dict[str, Any]:
         publisher, meta = self._publisher, self._publisher.meta
         checksums = dict([*publisher.train_list, *publisher.test_list, (meta["filename"], meta["md5"])])
         if hashlib.md5(data, usedforsecurity=False).hexdigest() != checksums[name]:
             raise DataError(
-                f"{place}: the checksum of {name} is not the publisher's, and unpickling it could run code. Delete it "
-                "and set download=true, or use the binary version of the dataset."
+                f"{place}: the checksum of {name} is not the publisher's, and unpickling it could run code. Set "
+                "download=true to fetch it again, or use the binary version of the dataset."
             )
         return dict(pickle.load(io.BytesIO(data), encoding="latin1"))
 
     def packs(self, files: Listing, found: ManifestBuilder) -> Iterator[Pack]:
-        parts = self._parts()
-        wanted = {*parts, *(f"{part}.bin" for part in parts), self.names_file, "batches.meta", "meta"}
-        contents = self._contents(files, wanted)
-        binary = any(name.endswith(".bin") for name in contents)
-        found.leave_out(self._archives(files), "downloads of the same files")
+        parts, paths = self._parts(), self._paths(files)
+        binary = f"{next(iter(parts))}.bin" in paths
 
         def read(name: str) -> tuple[str, bytes]:
-            if name not in contents:
+            if name not in paths:
                 raise MissingDataError(f"{files.root} lacks {name}. Unpack the publisher's archive there again.")
-            found.use(contents[name][0])
-            return contents.pop(name)
+            found.use(paths[name])
+            with reading(place := files.location(paths[name])):
+                return paths[name], storage.read(place, 0, _LARGEST_FILE)
 
         if binary:
             found.classes += read(self.names_file)[1].decode(errors="replace").split()

@@ -72,12 +72,11 @@ class MNISTDataModule(PackedDataModule):
         MNIST(folder, download=True)
 
     def has_files(self, files: Listing) -> bool:
-        """All four, so that a download that was cut short is finished."""
         return len({name_of(path)[:10] for path in _copies(files)}) == 4
 
     def packs(self, files: Listing, found: ManifestBuilder) -> Iterator[Pack]:
         found.classes += map(str, range(10))
-        found.leave_out(copies := _copies(files), "other copies of the same files")
+        copies = _copies(files)
         for half, split in _HALVES.items():
             images, labels = (
                 min((path for path in copies if name_of(path).startswith(f"{half}-{kind}")), key=len)

@@ -14,10 +14,10 @@ from pydantic import Field
 from datamodules.classification.module import ClassificationDataModule
 from datamodules.core.demo import DEMO
 from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
-from datamodules.core.manifest.roots import Root, as_list
+from datamodules.core.manifest.roots import as_list
 from datamodules.core.schema import Count, Paths, Share, Whole, datamodule
 from datamodules.core.source import Split
-from datamodules.core.storage import is_url, located, storage
+from datamodules.core.storage import is_url, located
 from datamodules.errors import ConfigError, DataError, MissingDataError
 from datamodules.imaging.augment.fields import Ratios, changed
 from datamodules.imaging.augment.geometric import RandomShift
@@ -33,7 +33,7 @@ class Pack(NamedTuple):
     """The images of one of the publisher's files."""
 
     path: str
-    """The file in the listing, which may be an archive."""
+    """The file in the listing."""
     name: str
     """What the publisher calls it, whatever its format."""
     split: Split
@@ -79,7 +79,7 @@ class PackedDataModule(ClassificationDataModule):
     demo_epochs: ClassVar[int] = 6
     channels: ClassVar[int] = 3
 
-    download: bool = Field(default=False, description="Fetch the files into `data_dir` through torchvision, if absent.")
+    download: bool = Field(default=False, description="Fetch the files into `data_dir` through torchvision, if needed.")
     predict_dir: Paths | None = Field(default=None, description="Image files to predict on. Null: the test set.")
     crop_padding: Whole = Field(default=0, description="Train on random crops of the image padded by so many pixels.")
     batch_size: Count = changed(_BASE, "batch_size", 128)
@@ -104,26 +104,37 @@ class PackedDataModule(ClassificationDataModule):
         if self.download and is_url(str(as_list(self.data_dir)[0])):
             raise ConfigError("download writes into data_dir, so that must be a local folder.")
 
+    def _is_readable(self) -> bool:
+        try:
+            return bool(len(self.snapshot().splits.manifest))
+        except DataError:
+            return False
+
     def prepare_data(self) -> None:
-        if self.download and self.data_dir != DEMO and not self.predicts_new_files:
+        """A download that was cut short is made again."""
+        self._follow_trainer()
+        if self.download and self.data_dir != DEMO and not self.predicts_new_files and not self._is_readable():
             folder = located(as_list(self.data_dir)[0])
-            if not storage.is_folder(folder) or not self.has_files(Listing(Root(folder))):
-                try:
-                    self.fetch(folder)
-                except (OSError, RuntimeError) as error:
-                    raise DataError(f"Cannot download the dataset into {folder}: {error}") from None
+            try:
+                self.fetch(folder)
+            except (OSError, RuntimeError) as error:
+                raise DataError(f"Cannot download the dataset into {folder}: {error}") from None
+            self._forget()
         super().prepare_data()
 
     def could_be_data(self, path: Path) -> bool:
-        return False  # Only the publisher's files are data, so the folder may hold other datasets too.
+        return path.name.endswith((".bin", ".gz", "-ubyte")) or super().could_be_data(path)
 
     def find_records(self, files: Listing, found: ManifestBuilder) -> None:
         if found.role == "predict":
             for path in images_below(files):
                 found.add(path)
             return
+        found.leave_out(files.files)  # Those that are not the publisher's may belong to other datasets.
         if not self.has_files(files):
-            raise MissingDataError(f"{files.root} does not hold this dataset's files. Set download=true to fetch them.")
+            error = MissingDataError(f"{files.root} lacks this dataset's files. Set download=true to fetch them.")
+            found.fault(error)
+            return
         for pack in self.packs(files, found):
             if len(pack.images) != len(pack.labels) or pack.labels.max(initial=0) >= len(found.classes):
                 raise DataError(f"{files.location(pack.path)} is damaged: its labels do not fit its images.")
@@ -132,7 +143,11 @@ class PackedDataModule(ClassificationDataModule):
                 found.add(pack.path, key=key, split=pack.split, part=key, image=image, target=label)
 
     def labelled(self, manifest: Manifest) -> Manifest:
-        return super().labelled(manifest.with_columns(target=manifest.column("target").astype(np.int64)))
+        """Once the publisher's files are found, the faults of other files, such as a damaged archive, do not matter."""
+        if not len(manifest):
+            raise manifest.faults[0].error
+        targets = manifest.column("target").astype(np.int64)
+        return super().labelled(replace(manifest, faults=()).with_columns(target=targets))
 
     def build_source(self, split: Split) -> ImageSource:
         if split == "predict" and self.predict_dir is not None:

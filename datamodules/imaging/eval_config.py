@@ -6,6 +6,7 @@ import numpy as np
 
 from datamodules.core.order.steps import AFTER_TRAINING
 from datamodules.errors import ConfigError
+from datamodules.imaging.augment.depth import InRange
 from datamodules.imaging.augment.fields import Cover
 from datamodules.imaging.augment.geometric import CenterCrop, Cubic, Resize, ResizeShorter
 from datamodules.imaging.augment.recipe import Normalization, Recipe
@@ -27,7 +28,7 @@ def _geometry(recipe: Recipe) -> dict[str, Any]:
             config |= {"resize": step.shape[0], "resize_mode": "shorter"}
         elif is_first and isinstance(step, Cover | Resize):
             config |= {"resize": list(step.shape), "resize_mode": "cover" if isinstance(step, Cover) else "stretch"}
-        else:
+        elif not isinstance(step, InRange):  # That only adapts the augmentations.
             config.setdefault("other_steps", []).append(repr(step))
     return config
 

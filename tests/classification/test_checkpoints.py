@@ -172,7 +172,7 @@ def test_deep_images_keep_their_bands_and_range(tmp_path):
         pixels = np.random.default_rng(number).integers(0, 200 if "val" in name else 4000, (24, 24, 5), np.uint16)
         tifffile.imwrite(tmp_path / name / "0.tif", pixels, planarconfig="contig", photometric="minisblack")
     preprocess = datamodules.load_preprocessing(fit(module := folder(data_dir=tmp_path, image_size=16, bands=[4, 1])))
-    assert preprocess.config["max_value"] == 4095
+    assert preprocess.config["max_value"] == 4095 and "other_steps" not in preprocess.config
     assert torch.equal(preprocess(tmp_path / "val/a/0.tif"), module.val_dataset[0].image)
 
 

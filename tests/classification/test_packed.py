@@ -103,3 +103,23 @@ def test_cifar_trains_on_crops_of_the_image_padded_with_black(backend):
         ]
         shifts.add(found)
     assert len(shifts) > 20 and {way for *_, way in shifts} == {1, -1}
+
+
+def test_a_download_that_was_cut_short_is_made_again(site, monkeypatch):
+    publish_cifar(datasets.CIFAR10, site, monkeypatch)
+    Path("data").mkdir()
+    whole = (site[0] / datasets.CIFAR10.filename).read_bytes()
+    Path("data", datasets.CIFAR10.filename).write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(DataError, match=r"cifar-10-python\.tar\.gz"):
+        datamodules.create("cifar10", data_dir="data").setup("fit")
+    (module := datamodules.create("cifar10", data_dir="data", download=True)).prepare_data()
+    assert len(module.test_dataset) == 12
+
+
+@pytest.mark.parametrize(("name", "kind"), [("cifar10", "gztar"), ("cifar100", "zip"), ("mnist", "zip")])
+def test_an_archive_is_found_among_other_datasets(name, kind):
+    loose = datamodules.create(name, data_dir="demo")
+    shutil.make_archive("data/download", kind, loose.roots[0].parent, loose.roots[0].name)
+    for other in ("other.zip", "other.7z", "photograph.jpg", "tokens.bin"):
+        Path("data", other).write_bytes(b"unreadable")
+    assert torch.equal(datamodules.create(name, data_dir="data").test_dataset[5].image, loose.test_dataset[5].image)

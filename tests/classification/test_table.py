@@ -1,7 +1,9 @@
 """Images with their targets in a table. Each image's every value is ten times its number."""
 
+import shutil
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,6 +72,15 @@ def test_parquet_json_and_a_filtered_frame_agree():
         table(table=filtered).setup("fit")
     assert classes(table(table=filtered, skip_unlisted=True)) == ["dog", "cat"] * 4
     assert datamodules.create("table", table="data/rows.jsonl").class_names == ["cat", "dog", "emu"]
+
+
+def test_a_table_is_found_in_an_archive_s_folder_and_at_a_url():
+    frame(label=ANIMALS).to_csv("data/labels.csv")
+    archive = shutil.make_archive("download", "zip", ".", "data")
+    with fsspec.open("memory://tables/labels.csv", "w") as file:
+        frame(label=ANIMALS[::-1]).to_csv(file)
+    assert classes(table(data_dir=archive, table="labels.csv")) == ANIMALS
+    assert classes(table(data_dir=archive, table="memory://tables/labels.csv")) == ANIMALS[::-1]
 
 
 def test_padded_numbers_stay_text():

@@ -1,6 +1,7 @@
 """One run of `train.py`, from a config to a run folder, which is made only once nothing is left to refuse."""
 
 import traceback
+import warnings
 from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -81,6 +82,8 @@ def _build_model(config: Config, data: Any, settings: Tree, folder: RunFolder) -
     """Also gives the data the preprocessing that pretrained weights expect, and notes that in `settings`."""
     if not isinstance(model := instantiate(folder.placed(settings["model"]), "model"), LightningModule):
         raise ConfigError(f"model.{TARGET} is {settings['model'][TARGET]}, which is not a LightningModule.")
+    if getattr(model, "freeze_backbone", False):
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
     if config.checkpoint is not None:
         if config["init_from"] is not None:
             _say("Note: ckpt_path is set, so init_from is not used.")

@@ -225,7 +225,8 @@ class LabelledDataModule(ImageDataModule):
             return []
         (channels, dtype, _), peak = self.depth
         level = self._white_level() or white(dtype)
-        return [f"Images have {channels} bands of {dtype}, with values up to {peak:g}. White is {level:g} (max_value)."]
+        bands = f"{channels} bands" if channels > 1 else "one band"
+        return [f"Images have {bands} of {dtype}, with values up to {peak:g}. White is {level:g} (max_value)."]
 
     @property
     def channel_means(self) -> tuple[float, ...]:

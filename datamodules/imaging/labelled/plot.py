@@ -1,5 +1,6 @@
 """Drawing a batch of images under their classes' names."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 from datamodules.core.display.figure import PLAIN_TEXT, panels
 from datamodules.imaging.augment.recipe import Normalization
 from datamodules.imaging.labelled.classes import UNLABELLED, Task
+from datamodules.imaging.source import Pixels
 
 _COLUMNS = 8
 
@@ -38,6 +40,14 @@ def captions(task: Task, names: Sequence[str], labels: list[int], targets: torch
     return [textwrap.fill(", ".join(part), 20, max_lines=2) for part in parts]
 
 
+def _bands_in_grid(picture: Pixels) -> Pixels:
+    """Each band of an (H, W, C) picture in grey, row by row."""
+    bands = list(np.moveaxis(picture, 2, 0))
+    abreast = math.ceil(math.sqrt(len(bands)))
+    bands += [np.ones_like(bands[0])] * (-len(bands) % abreast)
+    return np.block([bands[start : start + abreast] for start in range(0, len(bands), abreast)])
+
+
 def plot_views(views: Sequence[torch.Tensor], titles: list[str], normalization: Normalization | None) -> Figure:
     """Each sample's views side by side. Without a `normalization` to undo, values are stretched to be visible."""
     abreast = max(min(_COLUMNS // len(views), len(titles)), 1)
@@ -49,7 +59,7 @@ def plot_views(views: Sequence[torch.Tensor], titles: list[str], normalization: 
         else:
             pictures = list(np.moveaxis(values - values.min(), 1, -1) / (np.ptp(values) or 1))
         for panel, picture in zip(axes[number :: len(views)], pictures, strict=False):
-            shown = picture if picture.shape[2] == 3 else np.hstack(list(np.moveaxis(picture, 2, 0)))
+            shown = picture if picture.shape[2] == 3 else _bands_in_grid(picture)
             panel.imshow(shown.clip(0, 1), cmap="gray", vmin=0, vmax=1)
     for panel, title in zip(axes[:: len(views)], titles, strict=False):
         panel.set_title(title, fontsize=9, **PLAIN_TEXT)

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import ArgsKwargs
 
 from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
-from datamodules.core.manifest.kinds import stem_of
+from datamodules.core.manifest.kinds import ending_of, stem_of
 from datamodules.core.manifest.listing import name_of, parent_of
 from datamodules.core.manifest.roots import inner_path
 from datamodules.core.manifest.table import Fault
@@ -20,7 +20,7 @@ from datamodules.core.schema import datamodule
 from datamodules.core.source import Split
 from datamodules.core.splits.names import folded, paired_splits, sibling_splits
 from datamodules.core.splits.overlap import OverlapError
-from datamodules.core.storage import storage
+from datamodules.core.storage import located, storage
 from datamodules.errors import ConfigError, DataError, MissingDataError, NoLabelsError
 from datamodules.hints import did_you_mean
 from datamodules.imaging.files import images_below
@@ -109,13 +109,10 @@ class TabularDataModule(FolderDataModule):
         if given is None:
             chosen = _own_tables(files, paths)
         else:
-            place = next(filter(storage.is_file, (files.base / given, Path(given).expanduser().absolute())), None)
-            if place is None:
-                raise MissingDataError(f"table: '{given}' is neither in {files.root} nor in the working folder.")
-            if (path := inner_path(place, files.base)) is None:
-                yield read_columns(place, known), "", None
+            if isinstance(path := _find_table(files, given), Path):
+                yield read_columns(path, known), "", None
                 return
-            splits = _by_split([path, *(other for other in paths if other.endswith(place.suffix))])
+            splits = _by_split([path, *(other for other in paths if ending_of(other) == ending_of(path))])
             chosen = splits if splits.get(path) == "train" else {path: None}
         for path, split in sorted(chosen.items(), key=lambda each: each[1] not in ("train", None)):
             found.use(path)
@@ -215,6 +212,17 @@ class TabularDataModule(FolderDataModule):
         if self.target_kind == "multiclass" or records.optional["target"].ndim == 2:
             return records
         return records.with_columns(target=np.full((len(records), len(self.class_names)), np.nan, np.float32))
+
+
+def _find_table(files: Listing, given: str | Path) -> str | Path:
+    """Its path in the listing, or else its location elsewhere."""
+    if (path := str(given)) in files.files:
+        return path
+    if place := next(filter(storage.is_file, (files.base / given, located(given))), None):
+        return inner_path(place, files.base) or place
+    if len(deeper := [other for other in files.files if other.endswith(f"/{path}")]) == 1:  # As an archive has it.
+        return deeper[0]
+    raise MissingDataError(f"table: '{given}' is neither in {files.root} nor in the working folder.")
 
 
 def _by_split(paths: list[str]) -> dict[str, Split | None]:
