@@ -173,7 +173,7 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
         mixed = split == "train" and self.mixes
         count = self.class_count
         return Rendering(
-            recipes=self.suited(source, partial(self._recipes, split), self._stages),
+            recipes=self.suited(source, partial(self._recipes, split)),
             collate=partial(self._collate, count if mixed or self.one_hot else 0, mixed),
             normalization=normalization,
         )

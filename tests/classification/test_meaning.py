@@ -92,7 +92,11 @@ def test_a_pretrained_model_s_statistics_do_not_crush_12_bits(tmp_path):
     from datamodules.models.pretrained import TimmClassifier
 
     defaults = TimmClassifier(2, "test_vit", pretrained=False).data_defaults
-    for own, expected in (({}, 4000 / 4095 * 2 - 1), ({"mean": 0, "std": 1}, 4000 / 65535)):
+    for own, expected in (
+        ({}, 4000 / 4095 * 2 - 1),
+        ({"mean": 0, "std": 1}, 4000 / 65535),
+        ({"mean": 0.5, "std": 1}, 4000 / 4095 - 0.5),
+    ):
         (dm := folders(tmp_path, np.full((16, 16), 4000, np.uint16), "png", **own)).use_defaults(defaults)
         assert predicted(dm).mean().item() == pytest.approx(expected, abs=1e-3)
 
@@ -124,9 +128,10 @@ def test_a_deep_file_among_photographs_is_refused(tmp_path, odd, message):
         predicted(dm)
 
 
-def test_augmentations_for_8_bits_are_refused_on_more(tmp_path):
-    with pytest.raises(ConfigError, match="solarize_prob=0"):
-        folders(tmp_path, noise(16, 16, dtype=np.uint16), name="byol").train_dataset[0]
+@pytest.mark.parametrize("settings", [{"name": "byol", "input_height": 8}, {"auto_augment": "randaugment"}])
+def test_augmentations_for_8_bits_run_on_more(tmp_path, settings):
+    sample = folders(tmp_path, noise(16, 16, top=4096, dtype=np.uint16), **settings).train_dataset[0][0][0]
+    assert sample.isfinite().all() and sample.abs().max() < 10
 
 
 def test_a_drawing_in_alpha_is_laid_on_white(tmp_path):

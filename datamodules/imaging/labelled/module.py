@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -20,9 +20,7 @@ from datamodules.core.schema import Count, Positive, datamodule, primitive
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
 from datamodules.hints import did_you_mean
-from datamodules.imaging.augment.auto_augment import RandAugment, TrivialAugment
 from datamodules.imaging.augment.depth import in_range
-from datamodules.imaging.augment.effects import RandomSolarize
 from datamodules.imaging.augment.fields import Augmentation, Factor
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD, Normalization, Recipe
 from datamodules.imaging.decode.bands import PixelFormat
@@ -69,7 +67,7 @@ class LabelledDataModule(ImageDataModule):
     max_value: Positive | Literal["auto"] | None = Field(
         default=None,
         description="The stored value that is 1 on that scale. `auto`: the top of the range that the images use, such "
-        "as 4095. Null: that too with the default `mean` and `std`, and otherwise 255, 65535 or, for floats, 1.",
+        "as 4095. Null: that too, unless your own `mean` fits the type's 255, 65535 or, for floats, 1.",
     )
     sampler: Literal["random", "balanced", "repeated-aug"] = Field(
         default="random",
@@ -170,9 +168,11 @@ class LabelledDataModule(ImageDataModule):
 
     def _white_level(self) -> float | None:
         """The stored value that is 1 for `mean` and `std`. None: the type's white."""
-        if self.max_value is None and self.has_default_statistics and self.depth is not None:
-            return self.depth.peak
-        return self.given_white
+        if self.max_value is not None or (depth := self.depth) is None:
+            return self.given_white
+        # A mean that is brighter than any pixel, such as 0.5 for 12 bits, is not on the scale of the type.
+        is_too_bright = max(self.channel_means) * white(depth.format.dtype) > depth.peak
+        return depth.peak if self.has_default_statistics or is_too_bright else None
 
     def use_defaults(self, values: Mapping[str, Any]) -> None:
         """A model's `max_value=auto` belongs to its own statistics, and not to those that the user has set."""
@@ -189,18 +189,11 @@ class LabelledDataModule(ImageDataModule):
         return Normalization.of(mean, std, source.channels, source.dtype, self._white_level())
 
     def suited(
-        self, source: ImageSource, recipes: Callable[[int], Sequence[Recipe]], epochs: Iterable[int] = (0,)
+        self, source: ImageSource, recipes: Callable[[int], Sequence[Recipe]]
     ) -> Callable[[int], Sequence[Recipe]]:
-        """`recipes`, for the source's depth. `epochs` are those at which they change."""
+        """`recipes`, for the source's depth."""
         if self.depth is None or source.dtype == np.uint8:
             return recipes
-        for operation in (step for epoch in epochs for recipe in recipes(epoch) for step in recipe):
-            if isinstance(operation, RandomSolarize | RandAugment | TrivialAugment):
-                setting = "solarize_prob=0" if isinstance(operation, RandomSolarize) else "auto_augment=null"
-                raise ConfigError(
-                    f"{type(operation).__name__} is for 8-bit images, and these are {np.dtype(source.dtype)}. "
-                    f"Set {setting}, also in any views or schedule."
-                )
         return partial(in_range, recipes, (self.given_white or self.depth.peak) / white(source.dtype))
 
     def channel_arguments(self) -> dict[str, int]:
