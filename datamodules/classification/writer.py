@@ -80,6 +80,8 @@ class ColumnWriter(RowWriter):
         rows = super().rows(outputs[:, None] if is_flat else outputs, batch, count)
         if rows and len(rows[0]) != len(self._targets):
             raise ConfigError(f"predict_step gave {len(rows[0])} values for each sample, not {len(self._targets)}.")
+        if not np.isfinite(rows).all():
+            raise ConfigError("predict_step gave values that are NaN or infinite.")
         return rows
 
     def save(self, names: list[str], rows: NDArray[np.float32]) -> None:

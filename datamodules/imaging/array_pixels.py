@@ -107,7 +107,7 @@ def depth_of(images: Mapping[str, Pixels], bands: Sequence[int] | None, *, may_b
     if is_centred and pixel_format.dtype == "float32" and not may_be_normalised:
         raise DataError(
             f"{darkest} has values down to {lowest:.3g}, and would be normalised a second time. Give the images "
-            "unnormalised, or set mean and std: 0 and 1 keep the values as they are."
+            "unnormalised, or set mean and std. mean=0, std=1 and max_value=1 keep the values."
         )
     return Depth.up_to(pixel_format, highest)
 

@@ -83,6 +83,18 @@ def test_a_table_is_found_in_an_archive_s_folder_and_at_a_url():
     assert classes(table(data_dir=archive, table="memory://tables/labels.csv")) == ANIMALS[::-1]
 
 
+def test_cells_may_start_with_the_name_of_data_dir():
+    rows = frame(id=[f"train/{number:03}.png" for number in range(12)], label=ANIMALS)
+    for place in ("data/train", shutil.make_archive("download", "zip", "data", "train")):
+        assert classes(table(data_dir=place, table=rows)) == ANIMALS
+
+
+def test_a_damaged_json_line_is_named():
+    Path("data/rows.jsonl").write_text('{"id": "000", "label": "a"}\n\n{"id": "001",}\n')
+    with pytest.raises(DataError, match="line 3 is not a JSON object"):
+        table().setup("fit")
+
+
 def test_padded_numbers_stay_text():
     names = ["001", "01", "1", "1e3"] * 3
     assert classes(table(frame(label=names))) == classes(table(table=frame(label=names))) == names
@@ -175,6 +187,12 @@ def test_an_id_with_two_files_is_refused():
     Image.new("RGB", (8, 8)).save("data/train/003.jpg")
     with pytest.raises(DataError, match=r"could be train/003\.jpg or train/003\.png"):
         table(frame(label=ANIMALS)).setup("fit")
+
+
+@pytest.mark.parametrize("fields", [{"max_side": 8}, {"table": "a.csv"}, {"max_pixels": 9}, {"skip_unlisted": True}])
+def test_fields_for_files_are_refused_beside_arrays(fields):
+    with pytest.raises(ConfigError, match=f"{next(iter(fields))} is"):
+        datamodules.create("simclr", train=np.zeros((4, 8, 8), np.uint8), **fields)
 
 
 def test_simclr_takes_tables_and_arrays():

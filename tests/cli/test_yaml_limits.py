@@ -50,3 +50,8 @@ def test_each_is_refused_with_its_cause(tmp_path):
 def test_ordinary_anchors_still_work(tmp_path):
     (path := tmp_path / "a.yaml").write_text("a: &shared {x: 1}\nb: {<<: *shared, y: 2}\nc: *shared\n")
     assert read_yaml("config", path) == {"a": {"x": 1}, "b": {"x": 1, "y": 2}, "c": {"x": 1}}
+
+
+def test_padded_numbers_stay_text(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("classes: [010, 007, 8, 0]\nweights: {010: 1e-3}\nempty:\n")
+    assert read_yaml("config", path) == {"classes": ["010", "007", 8, 0], "weights": {"010": 0.001}, "empty": None}

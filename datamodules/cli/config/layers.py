@@ -1,10 +1,11 @@
 """Each place that settings come from, as a layer of plain values."""
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, BinaryIO
 
 import yaml
 from omegaconf import OmegaConf
@@ -48,6 +49,18 @@ def targets(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from [(path, item)] if key == TARGET else targets(item, f"{path}.{key}")
 
 
+def _padded_as_text(stream: BinaryIO) -> IO[Any]:
+    """The document with quotes around values such as `010`, which YAML would read as the octal number 8."""
+    events = list(yaml.parse(stream, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    scalars = (event for event in events if isinstance(event, yaml.ScalarEvent) and event.implicit[0])
+    if not (padded := [event for event in scalars if re.fullmatch(r"0\d+", event.value)]):
+        stream.seek(0)
+        return stream
+    for event in padded:
+        event.implicit, event.style = (False, True), "'"
+    return io.StringIO(yaml.emit(events))
+
+
 def read_yaml(key: str, path: Any) -> Tree:
     """The mapping in the file that the setting `key` names. YAML's tags for Python objects are refused."""
     if not (file := Path(str(path)).expanduser()).is_file():
@@ -58,7 +71,7 @@ def read_yaml(key: str, path: Any) -> Tree:
         with file.open("rb") as stream:
             require_bounded(stream)
             stream.seek(0)
-            content: Any = OmegaConf.to_container(OmegaConf.load(stream))
+            content: Any = OmegaConf.to_container(OmegaConf.load(_padded_as_text(stream)))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise ConfigError(f"Cannot read {file} as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):

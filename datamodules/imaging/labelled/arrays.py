@@ -22,7 +22,7 @@ from datamodules.imaging.source import ImageSource, Record
 
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
 _FOR_DATA_DIR = ("exclude", "table", "max_side")
-_FOR_ANY_FILES = ("storage_options", "full_resolution", "hw_decoder_load")
+_FOR_ANY_FILES = ("storage_options", "max_pixels", "full_resolution", "hw_decoder_load")
 
 
 def _indexed(samples: Any) -> Indexable | None:
@@ -81,8 +81,9 @@ class ArrayDataModule(BandsDataModule):
         if self.needs_labels and any((source.labels == UNLABELLED).any() for source in given):
             raise ConfigError("The samples have no targets. Give (image, class index) pairs, or (images, labels).")
         unused = _FOR_DATA_DIR if getattr(self, "predict_dir", None) else (*_FOR_DATA_DIR, *_FOR_ANY_FILES)
+        fields = self.__pydantic_fields__  # type: ignore[attr-defined]
         for name in unused:
-            if self.train is not None and getattr(self, name, None):
+            if self.train is not None and name in fields and vars(self)[name] != fields[name].default:
                 raise ConfigError(f"{name} is for images in files, and those of train are in none. Remove it.")
 
     @property

@@ -144,6 +144,21 @@ def _read_parquet(path: Path) -> Table:
     return Table.of_values(str(path), (each for each in columns.items() if not each[0].startswith("__index_level_")))
 
 
+def _read_json_lines(path: Path) -> Table:
+    rows: dict[int, dict[str, Any]] = {}
+    for number, line in enumerate(storage.read_text(path).split("\n"), 1):
+        try:
+            row = json.loads(line) if line.strip() else {}
+        except ValueError:
+            row = None
+        if not isinstance(row, dict):
+            raise DataError(f"{path}, line {number} is not a JSON object. JSON Lines has one on each line.")
+        if row:
+            rows[number] = row
+    names = dict.fromkeys(name for row in rows.values() for name in row)
+    return Table(str(path), ((name, [_text(row.get(name)) for row in rows.values()]) for name in names), list(rows))
+
+
 def read_columns(path: Path, known: Collection[str] = ()) -> Table:
     """`known` are names that the header may have."""
     with reading(path):
@@ -152,10 +167,6 @@ def read_columns(path: Path, known: Collection[str] = ()) -> Table:
         if ending in (".parquet", ".pq"):
             return _read_parquet(path)
         try:
-            if ending != ".jsonl":
-                return _read_csv(path, known)
-            rows = [json.loads(line) for line in storage.read_text(path).split("\n") if line.strip()]
+            return _read_json_lines(path) if ending == ".jsonl" else _read_csv(path, known)
         except UnicodeDecodeError:
             raise DataError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-        names = dict.fromkeys(name for row in rows for name in row)
-        return Table.of_values(str(path), ((name, [row.get(name) for row in rows]) for name in names))

@@ -31,7 +31,7 @@ class ImageFinder:
     """A cell is a path from the root or from the table's folder, an absolute one, or the end of one, such as an id."""
 
     def __init__(self, files: Listing, images: list[str]) -> None:
-        self._base = f"{files.base}/"
+        self._base, self._own_name = f"{files.base}/", f"{files.folder_name('')}/"
         self._paths = {*images, *files.excluded}
 
     @cached_property
@@ -50,7 +50,8 @@ class ImageFinder:
         cell = posixpath.normpath(cell.replace("\\", "/"))
         if "/" in cell:
             absolute = os.path.abspath(os.path.expanduser(cell))
-            for path in (posixpath.normpath(joined(folder, cell)), cell, absolute.removeprefix(self._base)):
+            near = posixpath.normpath(joined(folder, cell))
+            for path in (near, cell, absolute.removeprefix(self._base), cell.removeprefix(self._own_name)):
                 if path in self._paths:
                     return [path]
         cell = cell.removeprefix(self._base)

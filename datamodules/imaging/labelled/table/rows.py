@@ -109,6 +109,8 @@ class RowRule:
                 return []
             return [table.require(name, "target_columns") for name in names]
         usual = [name for name in others if _TARGET_NAMES.fullmatch(folded(name))]
+        if not usual and self.task == "multilabel":
+            usual = [name for name in others if folded(name) == "tags"]
         if len(usual) == 1 or not self.needs_labels:
             return usual if len(usual) == 1 else []
         are_flags = all(flag_of(cell) is not None for name in others for cell in set(table.columns[name]))
