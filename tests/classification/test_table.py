@@ -189,7 +189,7 @@ def test_an_id_with_two_files_is_refused():
         table(frame(label=ANIMALS)).setup("fit")
 
 
-@pytest.mark.parametrize("fields", [{"max_side": 8}, {"table": "a.csv"}, {"max_pixels": 9}, {"skip_unlisted": True}])
+@pytest.mark.parametrize("fields", [{"max_side": 8}, {"table": frame()}, {"max_pixels": 9}, {"skip_unlisted": True}])
 def test_fields_for_files_are_refused_beside_arrays(fields):
     with pytest.raises(ConfigError, match=f"{next(iter(fields))} is"):
         datamodules.create("simclr", train=np.zeros((4, 8, 8), np.uint8), **fields)
