@@ -72,6 +72,42 @@ def endless(loader):
         yield from loader
 
 
+class OwnIterator(Sized):
+    def __iter__(self):
+        self.batches = iter(self.inner)
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+class Prefetching(OwnIterator):
+    """Takes its first batch within `iter`, as CUDA prefetchers do."""
+
+    def __iter__(self):
+        self.ahead = next(super().__iter__().batches)
+        return self
+
+    def __next__(self):
+        if self.ahead is None:
+            raise StopIteration
+        batch, self.ahead = self.ahead, next(self.batches, None)
+        return batch
+
+
+class FixedSteps:
+    """Each epoch goes on where the last one stopped."""
+
+    def __init__(self, inner):
+        self.batches = endless(inner)
+
+    def __iter__(self):
+        return itertools.islice(self.batches, len(self))
+
+    def __len__(self):
+        return 3
+
+
 def combined(mode, wrap=lambda loader: loader):
     return lambda loader: CombinedLoader([loader, wrap(numbers(6).train_dataloader())], mode)
 
@@ -85,6 +121,9 @@ WRAPPERS = {
     "tqdm": (lambda loader: tqdm(loader, disable=True), {}),
     "every other": (EveryOther, {}),
     "swapping": (Swapping, {}),
+    "own iterator": (OwnIterator, {"limit_train_batches": 3}),
+    "prefetching": (Prefetching, {}),
+    "fixed steps": (FixedSteps, {}),
     "generator": (lambda loader: (batch for batch in loader), RELOAD),
     "islice": (lambda loader: itertools.islice(loader, 3), RELOAD),
     "endless": (endless, {"limit_train_batches": 3}),
@@ -132,7 +171,7 @@ def test_any_wrapper_in_any_trainer_resumes_from_any_checkpoint(tmp_path, name, 
     draw, (wrap, options) = random.Random(f"{name}{seed}"), WRAPPERS[name]
     options = options | draw.choice([{}, {}, RELOAD, {"max_epochs": -1, "max_steps": 10}])
     options |= {"limit_val_batches": draw.choice([0, 1.0])}
-    kind = draw.choice([takes(1), takes(2)]) if seed == 2 and name != "endless" else Model
+    kind = draw.choice([takes(1), takes(2)]) if seed == 2 else Model
     settings = {"size": draw.randint(7, 10), "drop_last": draw.random() < 0.5, "asks_for_length": draw.random() < 0.3}
     saver = SaveEverywhere(tmp_path, *HOOKS)
     unbroken = fit(kind(wrap, **settings), callbacks=[saver], **options)
@@ -183,6 +222,20 @@ def test_a_place_that_cannot_be_known_is_refused(tmp_path):
         assert sorted(fit(Model(wrap), callbacks=[saver])) == sorted(samples(epochs(3)))
         with pytest.raises(ConfigError, match=cause):
             fit(Model(wrap), saver.saved[2][0])
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "cause"),
+    [
+        (lambda loader: itertools.chain([next(rest := iter(loader))], rest), RELOAD, "took a batch before"),
+        (FixedSteps, {"reload_dataloaders_every_n_epochs": 2}, "between reloads"),
+        (lambda loader: [Sized(numbers(6).train_dataloader()), FixedSteps(loader)], {}, "and another does not"),
+    ],
+)
+def test_a_pass_that_began_too_early_to_be_followed_is_refused(tmp_path, wrap, options, cause):
+    fit(Model(wrap), callbacks=[saver := SaveEverywhere(tmp_path, "on_train_batch_end")], max_steps=4, **options)
+    with pytest.raises(ConfigError, match=cause):
+        fit(Model(wrap), saver.saved[3][0], **options)
 
 
 @pytest.mark.parametrize("name", ["bare", "sized"])

@@ -9,7 +9,13 @@ from torch.utils.data import get_worker_info
 
 from datamodules.core.loader.agreement import Meeting, View, agreed_seed, post_seed, posted_seed
 from datamodules.core.loader.base import Loader
-from datamodules.core.loader.lightning import Fit, WrappedFit, calling_trainer, refuse_resume_in_thread
+from datamodules.core.loader.lightning import (
+    Fit,
+    WrappedFit,
+    calling_trainer,
+    refuse_resume_in_thread,
+    refuse_resume_of_early_pass,
+)
 from datamodules.core.loader.placement import Placement, distributed
 from datamodules.core.loader.spec import LoaderSpec
 from datamodules.core.loader.state import Cursor, OrderFingerprint
@@ -19,6 +25,7 @@ from datamodules.core.order.steps import Order
 from datamodules.errors import ConfigError
 
 __all__ = ["Loader", "TrainingLoader"]
+_MOST_PRELOADED = 16  # By a wrapper's constructor. Later batches are spared a look at the call stack.
 
 
 class TrainingLoader(Loader):
@@ -176,6 +183,8 @@ class TrainingLoader(Loader):
         def keep(cursor: Cursor) -> None:
             nonlocal reached
             reached = cursor
+            if cursor.step - start.step <= _MOST_PRELOADED:
+                refuse_resume_of_early_pass()
             if counts:
                 self._keep(placement, cursor)
             else:

@@ -41,11 +41,17 @@ class Round:
     starts: list[Cursor] = field(default_factory=list)
     """Where each module's first pass of this round starts."""
     consumed: int = 0
-    """The wrapper's batches that have been trained on."""
+    """The wrapper's batches that have been trained on, since the Trainer last called `iter` on it."""
+    earlier: list[int] = field(default_factory=list)
+    """The same for each call before that, if the wrapper went on where it was."""
     ended: bool = False
     one_for_one: bool = True
     outlasts_epoch: bool = False
     """The wrapper keeps its iterator from one of the Trainer's epochs to the next."""
+    starts_afresh: bool = False
+    """The wrapper has been seen to give up a pass that had not ended."""
+    is_partial: bool = False
+    """Training has also had batches from a pass of an earlier round."""
     modules: list[Passes] = field(default_factory=list)
     delivered: dict[int, Cursor] = field(default_factory=dict)
     trained: dict[int, Cursor] = field(default_factory=dict)
@@ -69,13 +75,30 @@ class Round:
         if cursor.epoch >= self.last(number).epoch:  # Two passes over one module may overlap.
             self.delivered[number] = cursor
 
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.consumed or self.earlier)
+
+    @property
+    def has_open_pass(self) -> bool:
+        return any(cursor.mid_epoch for cursor in self.delivered.values())
+
+    def go_on(self) -> None:
+        """The Trainer has called `iter` again, and the wrapper has not started again."""
+        self.earlier.append(self.consumed)
+        self.consumed, self.ended, self.outlasts_epoch = 0, False, True
+
     def following(self) -> "Round":
         """The next round. Batches that were fetched in a round that trained on none use up no epoch."""
-        lasts = map(self.last, range(len(self.starts))) if self.consumed else self.starts
-        return Round([Cursor(last.next_epoch(), seed=last.seed) for last in lasts], splits=self.splits)
+        lasts = map(self.last, range(len(self.starts))) if self.has_trained else self.starts
+        starts = [Cursor(last.next_epoch(), seed=last.seed) for last in lasts]
+        return Round(starts, splits=self.splits, is_partial=self.is_partial)
 
-    def to_state(self) -> dict[str, Any]:
-        saved = self.following() if self.ended and not self.outlasts_epoch else self
+    def to_state(self, *, may_go_on: bool) -> dict[str, Any]:
+        """`may_go_on`: whether the wrapper could keep its iterator for the next epoch, though it has not yet."""
+        in_doubt = self.ended and may_go_on and self.has_open_pass and not self.starts_afresh
+        outlasts = self.outlasts_epoch or in_doubt
+        saved = self.following() if self.ended and not outlasts else self
         loaders = [
             saved.trained.get(number, start).to_state() | {"splits": self.splits.get(number)}
             for number, start in enumerate(saved.starts)
@@ -84,8 +107,11 @@ class Round:
             "loaders": loaders,
             "first_epochs": [start.epoch for start in saved.starts],
             "consumed": saved.consumed,
+            "earlier": list(saved.earlier),
             "ended": self.ended,
-            "one_for_one": saved.one_for_one and not saved.outlasts_epoch,
+            "one_for_one": saved.one_for_one and not outlasts,
+            "outlasts": outlasts,
+            "partial": self.is_partial,
         }
 
     @classmethod
@@ -94,9 +120,11 @@ class Round:
         return cls(
             [Cursor(epoch, seed=cursor.seed) for epoch, cursor in zip(state["first_epochs"], cursors, strict=True)],
             state["consumed"],
+            list(state["earlier"]),
             state["ended"] and bool(state["consumed"]),
             state["one_for_one"],
+            outlasts_epoch=bool(state["earlier"]),
             trained=dict(enumerate(cursors)),
             splits={number: loader["splits"] for number, loader in enumerate(state["loaders"])},
-            resumed=dict(enumerate(cursors)) if state["consumed"] else {},
+            resumed=dict(enumerate(cursors)) if state["consumed"] or state["earlier"] else {},
         )

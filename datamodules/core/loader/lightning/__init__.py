@@ -6,6 +6,7 @@ from datamodules.core.loader.lightning.trainer import calling_trainer, tuned_bat
 from datamodules.core.loader.lightning.wrapped import (
     WrappedFit,
     refuse_resume_in_thread,
+    refuse_resume_of_early_pass,
 )
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "WrappedFit",
     "calling_trainer",
     "refuse_resume_in_thread",
+    "refuse_resume_of_early_pass",
     "training_epoch",
     "tuned_batch_field",
     "unloaded_states",

@@ -1,20 +1,21 @@
 """Following and resuming a training loader that the Trainer reaches through a wrapper."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loops import fetchers
+from lightning.pytorch.loops import fetchers, fit_loop
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.tuner.lr_finder import _LRCallback
+from lightning.pytorch.utilities import combined_loader
 from torch.utils.data import DataLoader
 
 from datamodules.core.loader.lightning.fit_loop import FitLoop, is_fetching, is_ours, restore, takes_iterator
-from datamodules.core.loader.lightning.trainer import calling_trainer, trainer_on_stack
+from datamodules.core.loader.lightning.trainer import callers, calling_trainer, trainer_on_stack
+from datamodules.core.loader.lightning.wrappers import holds_iterator, is_one_shot
 from datamodules.core.loader.passes import Passes, Round
 from datamodules.core.loader.state import Cursor
 from datamodules.errors import ConfigError
@@ -54,6 +55,12 @@ def refuse_resume_in_thread() -> None:
         raise cannot_resume("the training loader is iterated on a thread of its wrapper's")
 
 
+def refuse_resume_of_early_pass() -> None:
+    """A pass that began outside the Trainer's fetching could not know of the checkpoint."""
+    if (trainer := trainer_on_stack()) is not None and trainer.ckpt_path is not None and is_fetching(trainer):
+        raise cannot_resume("the wrapper took a batch before the Trainer began to iterate it")
+
+
 class WrappedFit(FitLoop):
     """A Trainer that reaches our loaders through a wrapper, or whose `training_step` takes the iterator."""
 
@@ -61,10 +68,12 @@ class WrappedFit(FitLoop):
         super().__init__(trainer)
         self._round: Round | None = None
         self._iteration: object = None
-        """Lightning's object that the round belongs to."""
+        """Lightning's object for its latest call of `iter`."""
+        self._wrappers: object = None
+        """Its `CombinedLoader` at that time. It makes another when it reloads."""
         self._saved: dict[str, Any] | None = None
         """The checkpoint's round, until training starts."""
-        self._replayed = self._has_stepped = False
+        self._replaying = self._replayed = self._has_stepped = False
 
     @classmethod
     def _of(cls, trainer: Trainer) -> "WrappedFit":
@@ -96,21 +105,40 @@ class WrappedFit(FitLoop):
 
     @property
     def _one_shot(self) -> bool:
-        return any(isinstance(loader, Iterator) for loader in self._combined.flattened)
+        return any(map(is_one_shot, self._combined.flattened))
+
+    @property
+    def _by_hand(self) -> bool:
+        return isinstance(self._fetcher, fetchers._DataLoaderIterDataFetcher)
 
     def _current_iteration(self) -> object:
-        return self._combined if self._one_shot else self._combined._iterator
+        if self._one_shot and not self._by_hand:
+            return self._combined
+        for frame in callers(combined_loader.__name__):  # A prefetcher takes a batch within `iter`.
+            if frame.f_code.co_name == "__iter__" and frame.f_locals.get("self") is self._combined:
+                return frame.f_locals["iterator"]
+        return self._combined._iterator
+
+    def _note_iteration(self) -> bool:
+        """Whether the Trainer has called `iter` since this was last asked."""
+        before, self._iteration, self._wrappers = self._iteration, self._current_iteration(), self._combined
+        return self._iteration is not before and not self._replaying
 
     def _take_checkpoint(self) -> bool:
         if (saved := vars(self._trainer.fit_loop.epoch_progress.total).pop(ROUND, None)) is not None:
             self._saved, self._round, self._replayed = saved, Round.from_state(saved), False
-            self._iteration = self._current_iteration()
+            self._note_iteration()
         return saved is not None
 
-    def _current_round(self) -> Round:
+    def _current_round(self, *, for_new_pass: bool = False) -> Round:
         assert self._round is not None
-        if (iteration := self._current_iteration()) is not self._iteration:
-            self._round, self._iteration = self._round.following(), iteration
+        last, reloaded = self._round, self._wrappers is not self._combined
+        if self._note_iteration():
+            if reloaded or (for_new_pass and not last.outlasts_epoch):
+                self._round = last.following()
+                self._round.starts_afresh = not reloaded and (last.starts_afresh or last.has_open_pass)
+            else:
+                last.go_on()
         self._round.outlasts_epoch |= self._one_shot and not self._trainer.reload_dataloaders_every_n_epochs
         return self._round
 
@@ -120,8 +148,9 @@ class WrappedFit(FitLoop):
         if self._has_stepped and self._saved is None and not self._progress.total.ready:
             self._round, self._has_stepped = None, False  # A Tuner's trial runs were undone.
         if self._round is None:
-            self._round, self._iteration = self._first_round(loaded), self._current_iteration()
-        current = self._current_round()
+            self._round = self._first_round(loaded)
+            self._note_iteration()
+        current = self._current_round(for_new_pass=True)
         return current, current.number(module, self._trainer.fit_loop.epoch_progress.current.processed)
 
     def _first_round(self, loaded: Cursor | None) -> Round:
@@ -137,9 +166,11 @@ class WrappedFit(FitLoop):
     def keep(self, current: Round, number: int, cursor: Cursor) -> None:
         """Note a batch that a pass of the round `current` is about to give."""
         if current is not self._round:
+            if self._round is not None:
+                self._round.is_partial = True
             return
-        if (iteration := self._current_iteration()) is not self._iteration:
-            self._iteration, current.outlasts_epoch = iteration, True
+        if self._note_iteration():
+            current.go_on()
         current.keep(number, cursor)
         current.one_for_one = (
             current.one_for_one
@@ -151,7 +182,8 @@ class WrappedFit(FitLoop):
 
     def require_replay(self) -> None:
         """Refuse to start a round again if its first batch would go straight to training."""
-        if not self._replayed and (self._fetcher.length is not None or takes_iterator(self._trainer)):
+        before_training = any(frame.f_code.co_name == "setup_data" for frame in callers(fit_loop.__name__))
+        if not (self._replayed or before_training) and (self._fetcher.length is not None or self._by_hand):
             raise cannot_resume("the wrapper changes the number of batches, and was built before the run began")
 
     def epoch_starts(self) -> None:
@@ -162,8 +194,7 @@ class WrappedFit(FitLoop):
     def step_ended(self) -> None:
         if self._round is not None:
             current, self._has_stepped = self._current_round(), True
-            by_hand = isinstance(self._fetcher, fetchers._DataLoaderIterDataFetcher)
-            current.consumed = self._fetcher.fetched if by_hand else current.consumed + 1
+            current.consumed = self._fetcher.fetched if self._by_hand else current.consumed + 1
             current.trained, current.ended = dict(current.delivered), self._fetcher.done
 
     def epoch_ended(self) -> None:
@@ -172,11 +203,16 @@ class WrappedFit(FitLoop):
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         if self._round is not None:
-            checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"][ROUND] = self._saved or self._round.to_state()
+            wrappers: Any = self._wrappers
+            is_kept = self._trainer.reload_dataloaders_every_n_epochs != 1
+            state = self._saved or self._round.to_state(
+                may_go_on=is_kept and any(map(holds_iterator, wrappers.flattened))
+            )
+            checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"][ROUND] = state
 
     def training_starts(self) -> None:
         """Bring the wrapper and the Trainer's counters to the checkpoint's place."""
-        loop, fetched_early = self._trainer.fit_loop, bool(self._fetcher.fetched)
+        loop, fetched_early = self._trainer.fit_loop, bool(self._fetcher.fetched) or self.in_use
         if self._take_checkpoint() and fetched_early:  # As by `estimated_stepping_batches`, before the restore.
             self._fetch_again()
         restore(self._trainer)
@@ -186,10 +222,14 @@ class WrappedFit(FitLoop):
         saved, self._saved = self._saved, None
         if saved is None:
             return
-        if saved["consumed"] and not saved["one_for_one"]:
-            self._replay(saved["consumed"])
+        if saved["partial"]:
+            raise cannot_resume("one wrapper keeps its iterator from epoch to epoch, and another does not")
+        if saved["outlasts"] and self._trainer.reload_dataloaders_every_n_epochs > 1:
+            raise cannot_resume("the wrapper keeps its iterator between reloads, whose count Lightning does not save")
+        if replays := bool(saved["consumed"] or saved["earlier"]) and not saved["one_for_one"]:
+            self._replay(saved["earlier"], saved["consumed"])
         if saved["ended"]:
-            self._close_epoch()
+            self._close_epoch(is_spent=replays and self._iteration is not self._combined)
         elif saved["consumed"]:
             # After `max_steps` or early stopping, Lightning would begin a new epoch, with new loaders.
             loop._last_train_dl_reload_epoch = self._trainer.current_epoch
@@ -208,22 +248,30 @@ class WrappedFit(FitLoop):
         loop.setup_data()
         self._take_checkpoint()
 
-    def _replay(self, count: int) -> None:
+    def _replay(self, earlier: list[int], count: int) -> None:
         """Discard the batches that were trained on."""
         if any(hasattr(type(loader), "load_state_dict") and not is_ours(loader) for loader in self._combined.flattened):
             raise cannot_resume("the wrapper has a state of its own, and is not one batch for one")
-        log.warning("Reading %d batches again, to bring the training loader's wrapper to the checkpoint.", count)
+        log.warning(
+            "Reading %d batches again, to bring the training loader's wrapper to the checkpoint.", sum(earlier, count)
+        )
         fetcher, self._replayed = self._fetcher, True
-        ahead, fetched = getattr(fetcher, "batches", []), fetcher.fetched
-        for _ in range(count):
-            with suppress(StopIteration):
-                ahead.append(fetchers._DataFetcher.__next__(fetcher))
-            del ahead[:1]
+        fetched, self._replaying = fetcher.fetched, True
+        for number, batches in enumerate([*earlier, count]):
+            if number:
+                iter(fetcher)
+            ahead = getattr(fetcher, "batches", [])
+            for _ in range(batches):
+                with suppress(StopIteration):
+                    ahead.append(fetchers._DataFetcher.__next__(fetcher))
+                del ahead[:1]
+        self._note_iteration()
+        self._replaying = False
         fetcher.fetched, fetcher.done = fetched, False  # Lightning adds its own count of steps to this.
-        if takes_iterator(self._trainer):
+        if self._by_hand:
             fetcher.fetched += count - self._progress.current.processed
 
-    def _close_epoch(self) -> None:
+    def _close_epoch(self, *, is_spent: bool) -> None:
         """Lightning knows a finished epoch by its count of batches, which a wrapper need not reach."""
         loop = self._trainer.fit_loop.epoch_loop
         if loop.restarted_on_train_batch_end:
@@ -233,6 +281,9 @@ class WrappedFit(FitLoop):
                 loop.reset_restart_stage()
         elif loop.restarting:
             self._fetcher.done, self._fetcher.batches = True, []
+            return
+        if is_spent:  # Lightning begins the first epoch of a resumed run without calling `iter`.
+            iter(self._fetcher)
 
 
 class _FollowWrappers(Callback):
