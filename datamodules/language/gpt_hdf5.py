@@ -1,5 +1,6 @@
 """Already tokenised data: ModelZoo's HDF5 formats, flat `.bin` and `.npy` files, and tables of `input_ids`."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -212,6 +213,18 @@ class GptHdf5DataModule(MixedTokenDataModule):
     def text_tokenizer(self) -> Tokenizer | None:
         given = self.tokenizer_folder() if self.tokenizer is None else self.tokenizer
         return self.remember("tokenizer", lambda: None if given is None else find_tokenizer(given))
+
+    def reading_notes(self) -> list[str]:
+        opened = self._division().opened.values()
+        notes = [
+            f"{count:,} of the files: {form}."
+            for form, count in sum((each.forms for each in opened), Counter[str]()).items()
+        ]
+        if size := self.recorded_vocab_size():
+            notes.append(f"The recorded vocabulary has {size:,} ids.")
+        if self.batch_format == "modelzoo":
+            notes.append("Loss weights are kept, as attention_mask.")
+        return notes + super().reading_notes()
 
     def map_function(self) -> Callable[..., Any] | None:
         return self.dataset_map_fn

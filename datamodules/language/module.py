@@ -94,6 +94,11 @@ class TokenDataModule(DataModule):
 
     # The family's part.
 
+    def reading_notes(self) -> list[str]:
+        """For `check`: what the stored tokens or text were taken to mean."""
+        packed = "Rows are packed. `position_ids` and `attention_span` keep their documents apart."
+        return [packed] * self.source("train").packed
+
     def store_options(self, max_read_bytes: int) -> StoreOptions:
         size = int(self.cache_size) if isinstance(self.cache_size, int) else None
         cache = CacheSettings.outside([*self.roots, *self.val_roots], self.cache_dir, size)

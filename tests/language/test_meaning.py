@@ -61,6 +61,16 @@ def test_check_reports_a_header_that_does_not_fit(tmp_path, capsys, content, cau
     assert cause in check_says(capsys, "gpt_hdf5", data_dir=tmp_path, token_dtype="uint16", max_sequence_length=8)
 
 
+def test_check_says_how_sound_files_were_read(tmp_path, capsys):
+    (tmp_path / "a.bin").write_bytes(llm_c(TOKENS))
+    (tmp_path / "b.bin").write_bytes(lit_gpt(TOKENS + 50))
+    assert main(["check", "gpt_hdf5", f"data.data_dir={tmp_path}", "data.max_sequence_length=8"]) == 0
+    assert main(["check", "gpt_text", "data.data_dir=demo", "data.use_vsl=true"]) == 0
+    said = capsys.readouterr().out
+    for note in ("uint16 after an llm.c header", "uint16 after a lit-gpt", "ends with <|endoftext|> (", "are packed"):
+        assert said.count(note) == 1
+
+
 def test_an_id_beyond_the_recorded_vocabulary_is_an_error(tmp_path, capsys, backend):
     write_h5(tmp_path / "a.h5", make_samples(8), {"post-process": {"vocab_size": 700}})
     with pytest.raises(DataError, match=r"row 7 has the token id 707, which is outside the vocabulary of 700"):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from datamodules.core.order.samplers import Indices
 from datamodules.errors import ConfigError, DataError
 from datamodules.language.pretokenized import tables
 from datamodules.language.pretokenized.boundaries import Boundaries
-from datamodules.language.pretokenized.flat_files import document_starts, flat_shard, index_of, opening_id
+from datamodules.language.pretokenized.flat_files import document_starts, flat_form, flat_shard, index_of, opening_id
 from datamodules.language.pretokenized.modelzoo_hdf5 import FEATURES, DataParams, hdf5_shard, read_params
 from datamodules.language.pretokenized.token_files import Shard, Shards
 from datamodules.language.source import Corpus, StoredSamples, TokenSource
@@ -54,6 +55,16 @@ class TokenFiles(NamedTuple):
     counts: NDArray[np.int64]
     """The items in each file."""
     skipped: dict[str, str]
+    are_tables: bool
+
+    @property
+    def forms(self) -> Counter[str]:
+        """How many files hold their tokens in each way."""
+        if self.are_tables:
+            return Counter({"a column of input_ids": len(self.counts)})
+        return Counter(
+            f"{shard.dtype} {'in HDF5' if shard.dataset else flat_form(shard)}" for shard in self.shards.shards
+        )
 
     @property
     def kind(self) -> str:
@@ -102,7 +113,7 @@ def open_files(records: Manifest, options: ReadOptions) -> TokenFiles:
         source = Corpus(shards, length)
     if not are_tables:
         _warn_if_slow(shards, 1 if shards.item_shape else source.sequence_length)
-    return TokenFiles(source, shards, params, counts, skipped)
+    return TokenFiles(source, shards, params, counts, skipped, are_tables)
 
 
 def _boundaries(

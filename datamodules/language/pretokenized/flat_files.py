@@ -81,6 +81,14 @@ def _npy_header(path: Path) -> Contents:
         return dtype, shape if len(shape) == 3 else (math.prod(shape),), file.tell()
 
 
+def flat_form(shard: Shard) -> str:
+    """What gave a flat file's type."""
+    if not shard.layout.address:
+        return "with a Megatron index" if index_of(shard.path) else "as token_dtype says"
+    headers = {_LLM_C_BYTES: "an llm.c", _LIT_GPT.size: "a lit-gpt"}
+    return f"after {headers.get(shard.layout.address, 'a NumPy')} header"
+
+
 def opening_id(shard: Shard) -> int | None:
     """For a file with an llm.c header: the token that opens each document there."""
     if shard.layout.address != _LLM_C_BYTES:

@@ -100,14 +100,22 @@ class TextDataModule(TokenisingDataModule):
             )
         return end, end or 0 if self.pad_tokens is None else tokenizer.id_of("pad_tokens", self.pad_tokens)
 
+    def reading_notes(self) -> list[str]:
+        tokenizer, (before, after) = self.text_tokenizer(), self._frame()
+        start, end = (", ".join(f"{tokenizer.decode([i])} ({i})" for i in ids) or "nothing" for ids in (before, after))
+        return [f"Each document starts with {start} and ends with {end}.", *super().reading_notes()]
+
     def is_text_column(self, name: str) -> bool:
         return f"{self.text_column}.".startswith(f"{name}.")
 
-    def encoder(self, *, hashes: bool = False, reader: object = None) -> DocumentEncoder:
+    def _frame(self) -> tuple[list[int], list[int]]:
         """A document has the ids that the tokenizer gives it by default, and ends with the end token."""
-        tokenizer, end = self.text_tokenizer(), self.opening()
-        before, after = tokenizer.frame if end and not self._as_version_1 else ([], [])
-        after = after if after[-1:] == end else after + end
+        end = self.opening()
+        before, after = self.text_tokenizer().frame if end and not self._as_version_1 else ([], [])
+        return before, after if after[-1:] == end else after + end
+
+    def encoder(self, *, hashes: bool = False, reader: object = None) -> DocumentEncoder:
+        tokenizer, (before, after) = self.text_tokenizer(), self._frame()
         options = {"marked": self.use_vsl, "hashes": hashes}
         return DocumentEncoder(tokenizer, before, after, **options, reader=(self.text_column, reader))
 
