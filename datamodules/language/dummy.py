@@ -17,7 +17,11 @@ from datamodules.language.batch.records import WindowRecords
 from datamodules.language.module import TokenDataModule
 from datamodules.language.source import TokenSource
 
-_FOR_FILES = ("data_dir", "val_data_dir", "exclude", "folds", "group_pattern", "storage_options")
+_FOR_FILES = ("val_data_dir", "exclude", "folds", "group_pattern", "storage_options")
+
+
+def _no_files(name: str) -> ConfigError:
+    return ConfigError(f"Dummy data is generated, and read from no files. Unset {name}.")
 
 
 @dataclass(eq=False)
@@ -76,13 +80,15 @@ class DummyDataModule(TokenDataModule):
         if (self.min_sequence_length or 0) > self.max_sequence_length:
             raise ConfigError("min_sequence_length must not exceed max_sequence_length.")
         for name in _FOR_FILES:
-            if getattr(self, name) and (name, self.data_dir) != ("data_dir", DEMO):
-                raise ConfigError(f"Dummy data is generated, and read from no files. Unset {name}.")
+            if getattr(self, name):
+                raise _no_files(name)
 
     def write_demo(self, folder: Path) -> None:
         """There are no files."""
 
     def build_source(self, split: Split) -> Generated:
+        if self.data_dir not in (None, DEMO):  # Here, so that a wrong path is reported as in every other module.
+            raise _no_files("data_dir")
         training, length = split == "train", self.max_sequence_length
         share = 0.1 if self.val_fraction is None else self.val_fraction
         count = self.num_samples if training else max(round(self.num_samples * share), int(share > 0))

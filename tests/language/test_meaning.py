@@ -257,4 +257,4 @@ def test_fields_that_could_have_no_effect_are_refused(tmp_path):
         ("dummy", {}),
     ]:
         with pytest.raises(ConfigError, match=f"{next(iter(settings), 'data_dir')}"):
-            plain(name, tmp_path, **settings)
+            plain(name, tmp_path, **settings).setup("fit")

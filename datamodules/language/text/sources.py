@@ -10,7 +10,7 @@ import numpy as np
 from datamodules.core.manifest.roots import as_list, matching
 from datamodules.core.memo import Memo
 from datamodules.core.mixing import MixtureEntry, weighted
-from datamodules.core.schema import datamodule
+from datamodules.core.schema import datamodule, rebuilt
 from datamodules.core.source import Source, Split
 from datamodules.core.splits.overlap import OverlapError
 from datamodules.core.splits.ranges import Ranges
@@ -42,7 +42,7 @@ class SourceModules(MixedTokenDataModule):
             own: dict[str, Any] = dict.fromkeys(("mixture", "val_mixture", "num_samples", "val_num_samples"))
             own |= self.found_settings() | {"data_dir": data_dir, "val_data_dir": val_data_dir}
             own |= {"val_fraction": None} if self.val_mixture else {}
-            module = type(self)(**self.settings() | own)
+            module = rebuilt(self, self.settings() | own)
             module._memo, module._memo_settings = Memo(self._current_memo().continued), module._data_settings()
             return module
 
