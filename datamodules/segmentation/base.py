@@ -44,6 +44,7 @@ log = logging.getLogger("datamodules")
 T = TypeVar("T")
 R = TypeVar("R")
 ClassCount = Annotated[Count, Field(ge=2, le=WIDE_VOID)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
 EmptyIsNull = BeforeValidator(lambda value: None if value in ([], ()) else value)
 
 
@@ -242,10 +243,6 @@ class SegmentationBase(MaskCheckpointing):
         return parallel_map(attempt, items, self.num_workers, ahead)
 
     # Results.
-
-    def reading_notes(self) -> list[str]:
-        """For `check`: how stored numbers are read, where they are not plain pixels and labels."""
-        return []
 
     @property
     def reference_model(self) -> str:

@@ -1,5 +1,6 @@
 """The fields and batches of 2-D segmentation."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from PIL import Image
 from pydantic import Field
 from torch.nn import functional as F
 
+from datamodules.core.manifest.kinds import stem_of
 from datamodules.core.schema import Count, Positive, Share, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError
@@ -23,12 +25,12 @@ from datamodules.imaging.decode.bands import is_gap_mark
 from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.render.job import Rendered, Rendering
 from datamodules.imaging.source import ImageSource, Pixels, white
-from datamodules.segmentation.base import EmptyIsNull, SegmentationBase
+from datamodules.segmentation.base import EmptyIsNull, Finite, SegmentationBase
 from datamodules.segmentation.checkpointing import NEEDED_BY
 from datamodules.segmentation.results.export import export_hdf5
 from datamodules.segmentation.results.stitcher import Stitcher
 from datamodules.segmentation.results.untransform import Untransform
-from datamodules.segmentation.results.writer import new_file
+from datamodules.segmentation.results.writer import new_file, output_names
 from datamodules.segmentation.samples.labels import Labeling
 from datamodules.segmentation.samples.operations import ForegroundCrop, PadToMultiple, RotateWithMask
 from datamodules.segmentation.samples.pairs import ImageFormat, Pairs, rows_of
@@ -36,7 +38,6 @@ from datamodules.segmentation.samples.patches import Patches, pictures_of
 
 Size = tuple[Count, Count]
 Limit = Annotated[Size | None, EmptyIsNull]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
 ANY_SIDE_UP: Recipe = (RandomFlip(), RandomTurn())
 MILD_JITTER = ColorJitter(0.5, (0.8, 1.2), (0.8, 1.2), (0.8, 1.2))
 _MODELZOO_BRIGHTNESS = 0.2
@@ -296,12 +297,18 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
         return self._normalization(source).undo(image)
 
     def save_predictions(self, folder: Path, maps: Iterable[tuple[str, Pixels]]) -> None:
-        """PNGs of class indices, with the classes' colours as their palette."""
+        """PNGs of class indices, with the classes' colours as their palette.
+
+        Where `a.jpg` and `a.tif` would both give `a.png`, they keep their own endings too, as in `a.jpg.png`.
+        """
+        pictures = pictures_of(self.source("predict"))
+        stems = Counter(stem_of(name).casefold() for name in output_names(pictures))
         for name, labels in maps:
             picture = Image.fromarray(labels)
             if labels.dtype == np.uint8:
                 picture.putpalette([value for color in self.class_colors for value in color])
-            picture.save(new_file(folder, name).with_suffix(".png"))
+            stem = name if stems[stem_of(name).casefold()] > 1 else stem_of(name)
+            picture.save(new_file(folder, f"{stem}.png"))
 
     def export(self, folder: Path) -> None:
         """Write the labelled splits in ModelZoo's HDF5 format."""

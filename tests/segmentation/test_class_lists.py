@@ -65,6 +65,8 @@ def test_white_and_an_ignored_last_class(tmp_path):
         ({"labels.txt": "background\na\nb", "class_names.txt": "background\nb\na"}, "Class 1 is '.' in .*txt but"),
         ({"labels.txt": "background\na"}, r"0\.png has the label 2 .*list of classes"),
         ({"_classes.csv": "Pixel Value,Class\n0,a\nx,b"}, r"_classes\.csv, line 3: 'x' is not a whole number"),
+        ({"dataset.json": '{"labels": {"background": 0, "a": 1, "ignore": 2}}'}, "Set ignore_index=2"),
+        ({"dataset.json": "{"}, r"dataset\.json.*or set class_names"),
     ],
 )
 def test_a_list_that_does_not_fit_is_refused(tmp_path, files, message):

@@ -139,3 +139,14 @@ def test_a_zip_of_the_folder_has_the_folder_s_holdout(tmp_path, pair, settings):
 def test_an_unknown_layout_is_refused_with_its_folders(tmp_path):
     with pytest.raises(DataError, match=r"in: gt, rgb\. Set images_dir"):
         module("mask_folder", write(tmp_path, [("rgb/a.png", "gt/a.png")])).setup()
+
+
+def test_folders_may_be_given_by_their_full_paths(tmp_path):
+    write(tmp_path, [("rgb/a.png", "gt/a.png")])
+    dm = module("mask_folder", tmp_path, images_dir=f"{tmp_path}/rgb", masks_dir=f"{tmp_path}/gt", val_fraction=0)
+    assert splits_of(dm, "train") == [["a.png"]]
+
+
+def test_names_that_never_pair_are_shown_side_by_side(tmp_path):
+    with pytest.raises(DataError, match=r"like images/a_sat\.png and masks/a_gt\.png\. Set image_suffix"):
+        module("mask_folder", write(tmp_path, [("images/a_sat.png", "masks/a_gt.png")])).setup()

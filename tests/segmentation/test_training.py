@@ -146,3 +146,11 @@ def test_one_channel_may_be_a_probability_and_other_widths_are_refused(tmp_path)
     assert np.array_equal(Image.open(tmp_path / "out/0.png"), mask)
     with pytest.raises(ConfigError, match="5 scores for each pixel"):
         predict(dm, tmp_path / "out", Reads(5, logits=True))
+
+
+def test_images_with_one_stem_each_get_a_prediction(tmp_path):
+    for name in ("a.jpg", "a.png", "b.jpg"):
+        save(tmp_path / "new" / name, noise(8, 8, 3))
+    dm = datamodules.create("mask_folder", data_dir="demo", predict_dir=tmp_path / "new")
+    dm.save_predictions(tmp_path / "out", [(name, noise(8, 8, top=2)) for name in ("a.jpg", "a.png", "b.jpg")])
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.jpg.png", "a.png.png", "b.png"]

@@ -74,12 +74,17 @@ def listed_classes(paths: Iterable[str], ignored: Collection[int], *, drawn: boo
     """The classes that those of `paths` which are lists agree on. `drawn`: for shapes, which carry their own names."""
     lists: dict[Path, Names] = {}
     for path in map(Path, paths):
-        with reading(path):
-            if (read := _READERS.get(path.name.lower())) and (names := read(path, drawn)):
-                lists[path] = names
+        try:
+            with reading(path):
+                lists[path] = _READERS[path.name.lower()](path, drawn) if path.name.lower() in _READERS else {}
+        except DataError as error:
+            remedy = "It is read for the classes' names. Repair it, leave it out with exclude, or set class_names."
+            raise DataError(f"{str(error).rstrip('.')}. {remedy}") from None
     agreed: dict[int, tuple[str, Path]] = {}
     for path, names in lists.items():
         for value, name in names.items():
+            if path.suffix == ".json" and name == "ignore" and value not in ignored:
+                raise DataError(f"{path} says, as nnU-Net does, that {value} is not scored. Set ignore_index={value}.")
             name = "background" if name.lower() in BACKGROUNDS else name
             if (other := agreed.setdefault(value, (name, path)))[0] != name:
                 raise DataError(

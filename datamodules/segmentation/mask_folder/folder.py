@@ -78,7 +78,7 @@ class PairedFolders(SegmentationBase):
                 found.add(path)
         else:
             self.use_class_lists(files, found)
-            add_pairs(files, found, self.naming, paths, ending)
+            add_pairs(files, found, self.naming.within(files.base), paths, ending)
 
     @property
     def reads_class_lists(self) -> bool:
@@ -124,7 +124,7 @@ class PairedFolders(SegmentationBase):
             names = {0: "background"} | names
             return [names.get(value, f"class {value}") for value in range(max(names) + 1)] if max(names) else []
 
-        return self.remember("listed names", find) if self.reads_class_lists else []
+        return self.remember(("listed names", drawn), find) if self.reads_class_lists else []
 
     @property
     def given_count(self) -> int | None:
@@ -170,9 +170,7 @@ class PairedFolders(SegmentationBase):
             return "It has no class in label_map."
         if 1 not in classes:
             return f"The training masks hold only 0 and {max(classes)}."
-        reason = (
-            f"With num_classes={count}," if self.given_count or not self.listed_names() else "By the list of classes,"
-        )
+        reason = f"With num_classes={count}," if self.given_count else "By the training masks or the list of classes,"
         return f"{reason} labels run from 0 to {count - 1}; {self.ignore_index} is void."
 
     def infer_num_classes(self) -> int:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from datamodules.core.manifest import Listing, ManifestBuilder
 from datamodules.core.manifest.kinds import stem_of
 from datamodules.core.manifest.listing import joined, name_of, parent_of
+from datamodules.core.manifest.roots import inner_path
 from datamodules.core.model_inputs import listed
 from datamodules.core.source import Split
 from datamodules.core.splits.names import SPELLINGS, folded, split_named, split_of_path
@@ -58,6 +59,14 @@ class Naming:
     image_suffixes: Sequence[str] = ()
     split: Split | None = None
     """The split that these folders' names stand for, if they do."""
+
+    def within(self, root: Path) -> "Naming":
+        """With folders that were given by their full paths as names in `root`."""
+        images, masks = (
+            Path(folder).expanduser().is_absolute() and inner_path(Path(folder).expanduser(), root)
+            for folder in (self.images, self.masks)
+        )
+        return replace(self, images=images or self.images, masks=masks or self.masks)
 
     def for_each_split(self) -> Iterator["Naming"]:
         """Folders that are named after training, as `train` and `trainannot` are, have their like for other splits."""
@@ -141,9 +150,16 @@ def add_pairs(files: Listing, found: ManifestBuilder, naming: Naming, paths: lis
         drawn = ", or annotations to a COCO or labelme file or folder" * (ending == ".png")
         raise MissingDataError(
             f"{files.root} has no '{naming.images}' or 'train/{naming.images}' folder with images in it. {others}Set "
-            f"images_dir and masks_dir to your folders' names{drawn}. Images without labels go in predict_dir."
+            f"images_dir and masks_dir to your folders' names{drawn}. For masks beside their images, set both to '.', "
+            "and mask_suffix. Images without labels go in predict_dir."
         )
     labelled = {image for image, (mask, _) in pairs.items() if mask}
+    if not labelled and (mask := next(filter(naming.mask_id, paths), None)):
+        unpaired = (
+            f"No image in {files.root} has a mask of the same stem. The names are like {min(pairs)} and {mask}. Set "
+            "image_suffix and mask_suffix to what each stem has after the part that they share."
+        )
+        found.fault(MissingDataError(unpaired), labels_only=True, first=True)
     if any(own.split for _, own in pairs.values()):
         inner = {image: split_of_path(f"{parent_of(image)}/") for image in pairs}
         splits = {

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.core.model_inputs import listed
 from datamodules.core.runtime.jit import kernel
 from datamodules.errors import DataError
 from datamodules.imaging.decode.bands import missing_values
@@ -87,7 +88,12 @@ def distinct(values: Pixels) -> set[int]:
 def plain_values(mask: Pixels, path: str, no_data: float | None = None) -> Pixels:
     """A decoded (H, W, C) mask as (H, W) of uint8, uint16 or int32. Grey that was saved as RGB counts as grey."""
     if mask.shape[2] > 4 or (mask.shape[2] > 2 and (mask[:, :, 1:3] != mask[:, :, :1]).any()):
-        raise DataError(f"{path} is in colour, not a map of labels. In a mask_folder, set color_table.")
+        sample = mask[:: len(mask) // 256 + 1, :: mask.shape[1] // 256 + 1, :3].reshape(-1, 3)
+        colors = listed([str(color).replace(" ", "") for color in np.unique(sample, axis=0)[:9].tolist()], 8)
+        raise DataError(
+            f"{path} is in colour, not a map of labels: it has {colors}. In a mask_folder, set color_table to the "
+            "colours of all classes, in their order."
+        )
     values = mask[:, :, 0]
     if (missing := missing_values(values, no_data)) is not None:
         values = np.where(missing, np.float64(NO_DATA), values)

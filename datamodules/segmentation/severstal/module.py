@@ -6,6 +6,7 @@ train.csv, with the columns ImageId, ClassId and EncodedPixels, or the older Ima
 {train,test}_images/<name>.jpg
 """
 
+import logging
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -39,6 +40,7 @@ from datamodules.segmentation.samples.pairs import ImageFormat, Pairs, rows_of
 from datamodules.segmentation.severstal.rle import encode_runs, is_empty, paint_runs
 from datamodules.segmentation.severstal.submission import DEFECTS, write_submission
 
+log = logging.getLogger("datamodules")
 _CLASS = re.compile(r"0*([1-4])(?:[.,]0+)?")
 _REMEDY = "Set data_dir to the unpacked download, which holds train.csv and train_images."
 
@@ -161,6 +163,11 @@ class SeverstalDataModule(SegmentationDataModule):
         found.leave_out(images, "without that defect, which include_negatives adds")
         positives = _read_defects(files, found, table, folder, self._defects)
         negatives = {path: [("", "")] * len(self._defects) for path in images if path not in positives}
+        if negatives and not self.include_negatives:
+            log.info(
+                "As in ModelZoo, the %d images with that defect are used. include_negatives=true adds the other %d.",
+                *(len(positives), len(negatives)),
+            )
         # Each kind is divided on its own, so that adding the negatives moves no other picture.
         for stratum, kind in enumerate([positives, negatives][: 1 + self.include_negatives]):
             cut = math.floor(self.train_test_split * len(kind))

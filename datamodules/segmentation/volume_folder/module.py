@@ -9,7 +9,7 @@ The layouts are those of `mask_folder`, such as:
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -18,9 +18,10 @@ from datamodules.core.manifest import Listing, ManifestBuilder
 from datamodules.core.schema import Positive, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
-from datamodules.imaging.decode.bands import storage_type
+from datamodules.imaging.decode.bands import missing_values, storage_type
 from datamodules.imaging.files import could_be_image
 from datamodules.imaging.source import Pixels
+from datamodules.segmentation.base import Finite
 from datamodules.segmentation.mask_folder.folder import PairedFolders
 from datamodules.segmentation.results.writer import new_file, output_names
 from datamodules.segmentation.samples.labels import NO_DATA, SIGNED_VOID, VOID, distinct, plain_values
@@ -30,7 +31,6 @@ from datamodules.segmentation.volume_folder.formats import ENDINGS, VolumeFile, 
 from datamodules.segmentation.volume_folder.source import Preparation, VolumeFiles, label_values, resampled_shape
 from datamodules.segmentation.volume_module import VolumeDataModule
 
-Finite = Annotated[float, Field(allow_inf_nan=False)]
 _UNREAD = "It is not where the layout has its volumes, or not in a format that is read: .nii, .nii.gz or .npy."
 
 
@@ -143,11 +143,18 @@ class VolumeFolderDataModule(VolumeDataModule, PairedFolders):
     # Results.
 
     def reading_notes(self) -> list[str]:
+        """For `check`: the training volumes' sizes, spacings and missing values."""
         images = list(filter(None, self._images("train")))
         notes = [f"Volumes are {_span([image.shape for image in images])} voxels along D, H and W."]
         if spacings := [image.spacing for image in images if image.spacing is not None]:
             result = "They are resampled" if self.spacing else "Set spacing to resample them to one size"
             notes.append(f"Voxels measure {_span(spacings)} mm. {result}.")
+        floats = [image for image in images if image.dtype.kind == "f"]
+        gaps = self.survey(lambda image: missing_values(image.voxels(), None) is not None, floats, ahead=1)
+        if count := sum(map(bool, gaps)):
+            notes.append(
+                f"{count:,} volumes have NaN or infinite values, which are 0 in the image and void in the mask."
+            )
         return notes
 
     def save_predictions(self, folder: Path, maps: Iterable[tuple[str, Pixels]]) -> None:
