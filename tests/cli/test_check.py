@@ -68,6 +68,13 @@ def test_pixels(check, tmp_path, name, image, options, expected):
     assert re.search(expected, check(name, *["normalize_data_method=standard_score"] * (name == "mask_folder")))
 
 
+def test_volumes_with_missing_values(check, tmp_path):
+    for part, array in (("images", np.where(SHAPE, np.nan, 1.0)), ("masks", 1 - SHAPE)):
+        (tmp_path / "data" / part).mkdir(parents=True)
+        np.save(tmp_path / "data" / part / "a.npy", array[None])
+    assert re.search(rf"not scored +{SHAPE.sum()} [\s\S]*1 volumes have NaN", check("volume_folder"))
+
+
 def test_a_multispectral_file_among_photographs(check, tmp_path):
     save(tmp_path / "data/a/0.jpg", PHOTO)
     save(tmp_path / "data/b/0.tif", noise(12, 20, 13), **BANDS)
@@ -91,8 +98,11 @@ def test_a_token_file_s_header_is_not_counted(check, tmp_path):
 @pytest.mark.parametrize("name", ["gpt_text", "huggingface"])
 @pytest.mark.parametrize(
     ("content", "expected"),
-    [(gzip.compress(LINES)[:-9], r"a\.jsonl"), (gzip.compress(LINES + b"{oops\n"), "Line 4 of")],
-    ids=["cut", "bad line"],
+    [
+        (gzip.compress(LINES)[:-9], r"a\.jsonl"),
+        (gzip.compress(LINES + b"{oops\n" + LINES + b"[\n"), r"Line 4 of.*\n.*Line 8 of"),
+    ],
+    ids=["cut", "bad lines"],
 )
 def test_compressed_rows(check, tmp_path, name, content, expected):
     write_byte_tokenizer(tmp_path / "tokenizer")

@@ -1,5 +1,6 @@
 """`datamodules check`: a dataset's faults and statistics."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -20,6 +21,7 @@ from datamodules.core.schema import Count
 from datamodules.core.source import Split
 from datamodules.core.splits.overlap import OverlapError
 from datamodules.errors import DataError, DataModulesError, NoLabelsError
+from datamodules.language.text.module import TokenisingDataModule
 
 _MOST_CLASSES = 30
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -54,6 +56,19 @@ def _say_files(module: DataModule) -> None:
         say(f"Files\n{table(rows, '><<', '  ')}\n")
 
 
+def _faulty_rows(module: DataModule, split: Split) -> list[str]:
+    """Tokenising stops at the first fault. Told to skip, it finds them all."""
+    if not isinstance(module, TokenisingDataModule):
+        return []
+    logging.disable(logging.WARNING)  # It would log each one too.
+    try:
+        return list(type(module)(**module.settings() | {"on_error": "skip"}).source(split).skipped.values())
+    except DataModulesError:
+        return []
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def _survey_splits(module: DataModule, known: dict[Split, list[str]], faults: list[str]) -> dict[Split, Survey]:
     """Read each split whose manifest has no fault."""
     surveys: dict[Split, Survey] = {}
@@ -66,9 +81,8 @@ def _survey_splits(module: DataModule, known: dict[Split, list[str]], faults: li
                 say(f"test   not read: {error}")
             else:
                 say(f"{split:<7}not read")
-                faults += (
-                    [] if any(str(error).startswith(fault) for own in known.values() for fault in own) else [str(error)]
-                )
+                if not any(str(error).startswith(fault) for own in known.values() for fault in own):
+                    faults += _faulty_rows(module, split) or [str(error)]
             continue
         if not len(source):
             say(f"{split:<7}no samples")
