@@ -222,3 +222,9 @@ def test_an_export_overwrites_nothing_and_stays_out_of_the_data(tmp_path):
             dm.export(folder)
     with pytest.raises(ConfigError, match="2-D"):
         module("skm_tea", "demo").export(tmp_path / "volumes")
+
+
+def test_an_archive_with_a_folder_of_files_is_read(tmp_path):
+    write(tmp_path / "examples")
+    shutil.make_archive(tmp_path / "data/all", "zip", tmp_path, "examples")
+    assert np.array_equal(everything(module("hdf5_segmentation", tmp_path / "data"))[0], IMAGES)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -60,9 +61,10 @@ def _faulty_rows(module: DataModule, split: Split) -> list[str]:
     """Tokenising stops at the first fault. Told to skip, it finds them all."""
     if not isinstance(module, TokenisingDataModule):
         return []
+    settings: dict[str, Any] = module.settings() | {"on_error": "skip"}
     logging.disable(logging.WARNING)  # It would log each one too.
     try:
-        return list(type(module)(**module.settings() | {"on_error": "skip"}).source(split).skipped.values())
+        return list(type(module)(**settings).source(split).skipped.values())
     except DataModulesError:
         return []
     finally:

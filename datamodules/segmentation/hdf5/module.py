@@ -137,7 +137,7 @@ class Hdf5DataModule(SegmentationDataModule):
                 )
 
     def could_be_data(self, path: Path) -> bool:
-        return path.name.lower().endswith((".hdf", ".he5", *(f"{ending}.gz" for ending in _ENDINGS)))
+        return path.name.lower().endswith((*_ENDINGS, ".hdf", ".he5", *(f"{ending}.gz" for ending in _ENDINGS)))
 
     def _readable(self, records: Manifest) -> Manifest:
         """Without the files that cannot be opened, which have no examples even to predict on."""
