@@ -5,8 +5,11 @@ import os
 import pickle
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 from queue import SimpleQueue
 
 import numpy as np
@@ -215,6 +218,19 @@ def test_a_task_that_waits_for_the_disk_lends_its_core():
     assert ended.get(timeout=30)
     pool.close()
     assert set(threading.enumerate()) <= before
+
+
+def test_a_program_may_end_with_an_iterator_open():
+    program = """
+import datamodules.core.workers.pool as pool
+from tests.support import NumbersDataModule
+pool.kept = batches = iter(NumbersDataModule(num_workers=2, delay=0.02).train_dataloader())
+next(batches), next(batches)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, check=True
+    )
+    assert b"Exception ignored" not in done.stderr
 
 
 def test_dropped_loaders_take_their_threads_along():

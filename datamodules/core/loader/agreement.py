@@ -9,7 +9,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -130,8 +129,10 @@ class Meeting:
     def leave(self) -> None:
         if self._is_open:
             del self._history.unconfirmed[self._view]
-            with suppress(RuntimeError):  # The store ended with the run.
+            try:  # noqa: SIM105  # This may run at exit, when the store and this module's names are gone.
                 self._store.add(self._name, -1)
+            except RuntimeError:
+                pass
 
     @property
     def _is_open(self) -> bool:

@@ -7,7 +7,6 @@ waiting for a thread.
 
 import atexit
 import gc
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,10 +53,11 @@ class Pool:
     def close(self) -> None:
         """Stop, and wait for the tasks that have begun, unless the collector may be the caller."""
         self.stop()
-        if self in _STARTED and not is_collecting():
+        if self._threads and not is_collecting():
             for thread in self._threads:
                 if thread.is_alive() and thread is not threading.current_thread():
                     thread.join()
+            self._threads.clear()  # A later call may come at exit, when this module's names are gone.
 
     def _start(self) -> None:
         _STARTED.add(self)
@@ -97,7 +97,6 @@ def about_to_wait() -> None:
 
 _THIS_THREAD = threading.local()
 _STARTED: WeakSet[Pool] = WeakSet()
-os.register_at_fork(after_in_child=_STARTED.clear)
 
 
 def _close_all() -> None:
