@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("datamodules")
 T = TypeVar("T")
 R = TypeVar("R")
+_THREADS_FOR_URLS = 32
 ClassCount = Annotated[Count, Field(ge=2, le=WIDE_VOID)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 EmptyIsNull = BeforeValidator(lambda value: None if value in ([], ()) else value)
@@ -240,7 +241,8 @@ class SegmentationBase(MaskCheckpointing):
                 log.warning("Passing over an unreadable record: %s", error)
                 return None
 
-        return parallel_map(attempt, items, self.num_workers, ahead)
+        many = ahead > 1 and self.url_tops()  # Items that are taken one at a time are large.
+        return parallel_map(attempt, items, _THREADS_FOR_URLS if many else self.num_workers, ahead)
 
     # Results.
 

@@ -27,6 +27,7 @@ from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import ImageSource, Pixels, white
 
 _AT_ONCE, _PIXELS_AT_ONCE = 256, 1 << 20
+_THREADS_FOR_URLS = 32
 
 
 @dataclass
@@ -108,7 +109,8 @@ def _pictures(module: DataModule, source: ImageSource, split: Split) -> Iterator
     full = getattr(module, "given_white", None) or white(source.dtype)
     has_gaps = module.decoder.has_gaps if isinstance(module, ImageDataModule) else lambda _: False
     read = partial(_picture, Reader(source, None, keep_jpegs=False), has_gaps, classes, void, full)
-    with ThreadPoolExecutor(module.num_workers or Placement().cores()) as pool:
+    waits = isinstance(module, ImageDataModule) and module.url_tops()  # So many volumes would not fit in memory.
+    with ThreadPoolExecutor(_THREADS_FOR_URLS if waits else module.num_workers or Placement().cores()) as pool:
         parts = (first_samples[start : start + _AT_ONCE] for start in range(0, len(first_samples), _AT_ONCE))
         yield from progress((each for part in parts for each in pool.map(read, part)), len(first_samples), split)
 
