@@ -12,7 +12,7 @@ from datamodules.classification.modelzoo_transforms import Chain
 from datamodules.classification.schedule import EpochSettings, read_schedule
 from datamodules.classification.writer import ClassWriter, ColumnWriter
 from datamodules.core.loader.lightning import Fit, calling_trainer
-from datamodules.core.model_inputs import ModelInputs
+from datamodules.core.model_inputs import ModelInputs, inputs_in_use
 from datamodules.core.order.steps import AFTER_TRAINING
 from datamodules.core.schema import Count, datamodule, primitive
 from datamodules.core.source import Split
@@ -37,7 +37,9 @@ def _trained_epoch() -> int:
     if (trainer := calling_trainer()) is None or trainer.state.fn != "fit":
         return AFTER_TRAINING
     cursor = Fit(trainer, 0).cursor()
-    return cursor.epoch if cursor.step else max(cursor.epoch - 1, 0)
+    # A wrapped loader leaves no cursor, so the epoch is the Trainer's own count, which runs ahead only at the end.
+    is_ahead = not cursor.step if cursor.steps else trainer.state.finished
+    return max(cursor.epoch - is_ahead, 0)
 
 
 @datamodule
@@ -130,6 +132,17 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
             found = {name: value for name, value in record.found.items() if name != _STAGE}
             record = record.model_copy(update={"found": found})
         super().follow_checkpoint(record, stage)
+
+    def _require_followed(self) -> None:
+        super()._require_followed()
+        if not self.schedule or (trainer := calling_trainer()) is None or getattr(trainer, "datamodule", None):
+            return
+        record, own = inputs_in_use(trainer), self._stage_start(AFTER_TRAINING)
+        if record is not None and trainer.state.fn != "fit" and record.found.get(_STAGE, own) != own:
+            raise ConfigError(
+                "The checkpoint is from another stage of the schedule than this loader gives. Pass the DataModule to "
+                "the Trainer in place of its loader, so that it can follow the checkpoint."
+            )
 
     @property
     def mixes(self) -> bool:

@@ -1,6 +1,6 @@
 """What the values of an array, a tensor or a Pillow image mean, since no file's header says so."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -39,7 +39,8 @@ def channels_last(picture: Any) -> Pixels:
     is_tensor = isinstance(picture, torch.Tensor)
     pixels = np.asarray(picture.float() if is_tensor and picture.dtype == torch.bfloat16 else picture)
     if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "biuf":
-        raise ValueError(f"it is not an image, but a {type(picture).__name__} of {pixels.dtype} {list(pixels.shape)}.")
+        found = f"{pixels.dtype} values of shape {list(pixels.shape)}" if pixels.ndim else type(picture).__name__
+        raise ValueError(f"it holds {found}, and not a Pillow image or an array of two or three axes.")
     if pixels.ndim == 2:
         return pixels[:, :, None]
     return np.moveaxis(pixels, 0, -1) if _is_planar(pixels.shape, is_tensor) else pixels
@@ -87,8 +88,21 @@ def _outline(pixels: Pixels) -> Outline:
     return Outline(height, width, channels, pixels.dtype, orientation=1)
 
 
-def depth_of(images: Mapping[str, Pixels], bands: Sequence[int] | None, *, may_be_normalised: bool) -> Depth | None:
-    """From a few of a dataset's images, by name. None for 8-bit photographs."""
+def _are_float_photographs(images: Collection[Pixels]) -> bool:
+    """Grey or RGB floats that use the range from 0 to 1."""
+    fit = (pixels.dtype.kind == "f" and pixels.shape[2] in (1, 3) and _in_eight_bit_range(pixels) for pixels in images)
+    return all(fit) and any(pixels.max() > 0.5 for pixels in images)
+
+
+def depth_of(
+    images: Mapping[str, Pixels], bands: Sequence[int] | None, *, may_be_normalised: bool, for_transform: bool
+) -> Depth | None:
+    """From a few of a dataset's images, by name. None for 8-bit photographs.
+
+    `for_transform` says that they go to a user's transform, which expects a photograph in 8 bits.
+    """
+    if for_transform and bands is None and _are_float_photographs(images.values()):
+        return None
     if all(map(_has_eight_bits, images.values())):
         images = {name: _as_bytes(pixels, name) for name, pixels in images.items()}
         channels = {pixels.shape[2] for pixels in images.values()} - {1, 3}

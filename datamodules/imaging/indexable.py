@@ -95,14 +95,16 @@ class Indexable(ImageSource):
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(b"" if self.labels is None else self.labels.tobytes(), seed=len(self))
 
-    def find_depth(self, bands: Sequence[int] | None = None, *, may_be_normalised: bool = False) -> Depth | None:
+    def find_depth(
+        self, bands: Sequence[int] | None = None, *, may_be_normalised: bool = False, for_transform: bool = False
+    ) -> Depth | None:
         """From evenly spaced samples. None for 8-bit photographs."""
         images = {}
         for index in spread(len(self)):
             with suppress(DataError), reading(self.name(index)):  # It is reported when its batch is read.
                 picture = self._pictures[index] if self._unlabelled else self._pair(index)[0]
                 images[self.name(index)] = channels_last(picture)
-        return depth_of(images, bands, may_be_normalised=may_be_normalised)
+        return depth_of(images, bands, may_be_normalised=may_be_normalised, for_transform=for_transform)
 
     @cached_property
     def _format(self) -> PixelFormat | None:

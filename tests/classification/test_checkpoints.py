@@ -15,6 +15,7 @@ import torch
 from lightning.pytorch import LightningModule
 from PIL import Image
 from torchvision import transforms as T
+from tqdm import tqdm
 
 import datamodules
 from datamodules.classification import ImageFolderDataModule, IndexableDataModule
@@ -202,10 +203,25 @@ def test_a_checkpoint_has_the_size_of_its_own_stage(data, tmp_path):
     images = validated(module := folder(data_dir=data), paths[0])[0]
     assert images.shape[-1] == 16
     assert torch.equal(datamodules.load_preprocessing(paths[0])(data / "val/a/0.jpg"), images[0])
+    with pytest.raises(ConfigError, match="another stage"):
+        validated(folder(data_dir=data, schedule=schedule).val_dataloader(), paths[0])
     module.batch_size = 3
     (trainer := quiet_trainer(max_epochs=3)).fit(model := Echo(), module, ckpt_path=paths[0])
     trainer.validate(model, module, verbose=False)
     assert model.seen[-1][0].shape[-1] == 32
+
+
+def test_a_wrapped_loader_s_checkpoint_has_its_stage_too(data, tmp_path):
+    class Wrapping(ImageFolderDataModule):
+        def train_dataloader(self):
+            return tqdm(super().train_dataloader(), disable=True)
+
+    schedule = [{"start": epoch, "image_size": size} for epoch, size in enumerate((16, 24, 32))]
+    trainer = quiet_trainer(max_epochs=2, callbacks=[saver := SaveEverywhere(tmp_path, *HOOKS)])
+    trainer.fit(Echo(), Wrapping(data_dir=data, schedule=schedule, batch_size=3))
+    trainer.save_checkpoint("end.ckpt")
+    paths = [*(path for path, _ in saver.saved), "end.ckpt"]
+    assert [datamodules.load_preprocessing(path).config["crop"][0] for path in paths] == [16] * 3 + [24] * 4
 
 
 def test_two_ranks_record_and_follow_a_checkpoint(data, tmp_path):

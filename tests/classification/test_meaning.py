@@ -88,6 +88,22 @@ def test_an_array_s_alpha_is_dropped_and_a_deeper_array_is_not_crushed():
         predicted(dm)
 
 
+def test_float_photographs_reach_a_transform_as_pillow_images_unless_bands_is_set():
+    images, kinds = np.random.default_rng(0).random((2, 16, 16, 3)), set()
+    for bands, kind in ((None, Image.Image), ([0, 1, 2], torch.Tensor)):
+        own = {"val_transform": lambda image: kinds.add(type(image)) or image, "bands": bands}
+        IndexableDataModule(train=(images, [0, 1]), **PLAIN | own).predict_dataset[0]
+        assert issubclass(kinds.pop(), kind)
+
+
+def test_large_floats_under_statistics_for_small_ones_need_max_value():
+    dm = IndexableDataModule(train=(np.full((2, 8, 8), 204.0), [0, 1]), image_size=8, mean=0.5, std=0.25, **PLAIN)
+    with pytest.raises(ConfigError, match="max_value=auto"):
+        predicted(dm)
+    dm.max_value = "auto"
+    assert predicted(dm).mean().item() == pytest.approx(1.2)
+
+
 def test_a_pretrained_model_s_statistics_do_not_crush_12_bits(tmp_path):
     from datamodules.models.pretrained import TimmClassifier
 

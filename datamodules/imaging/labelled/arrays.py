@@ -93,7 +93,10 @@ class ArrayDataModule(BandsDataModule):
     def find_depth(self) -> Depth | None:
         if self.train is None:
             return super().find_depth()
-        depth: Depth | None = self.train.find_depth(self.bands, may_be_normalised=not self.has_default_statistics)
+        transformed = self.own_transform("train") is not None or self.own_transform("val") is not None
+        depth: Depth | None = self.train.find_depth(
+            self.bands, may_be_normalised=not self.has_default_statistics, for_transform=transformed
+        )
         return depth
 
     def __setattr__(self, name: str, value: Any) -> None:

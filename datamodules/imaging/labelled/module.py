@@ -172,7 +172,14 @@ class LabelledDataModule(ImageDataModule):
             return self.given_white
         # A mean that is brighter than any pixel, such as 0.5 for 12 bits, is not on the scale of the type.
         is_too_bright = max(self.channel_means) * white(depth.format.dtype) > depth.peak
-        return depth.peak if self.has_default_statistics or is_too_bright else None
+        if self.has_default_statistics or is_too_bright:
+            return depth.peak
+        if depth.peak > white(depth.format.dtype) and 0 < np.max(self.mean) < 1 and np.max(self.std) < 1:
+            raise ConfigError(
+                f"The images hold floats of up to {depth.peak:g}, while mean and std seem to be for values up to 1. "
+                "Set max_value=auto to scale them into that range, or max_value=1 to take them as they are."
+            )
+        return None
 
     def use_defaults(self, values: Mapping[str, Any]) -> None:
         """A model's `max_value=auto` belongs to its own statistics, and not to those that the user has set."""
