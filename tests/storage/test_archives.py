@@ -177,3 +177,34 @@ def test_a_damaged_member_is_a_bad_record_and_a_rewritten_archive_is_not(tmp_pat
     write(path, class_files(first=7))
     with pytest.raises(StorageError, match="was changed"):
         list(loader)
+
+
+@pytest.mark.parametrize("name", ["gpt_text", "mask_folder"])
+def test_an_archive_of_one_folder_stands_for_that_folder(tmp_path, name):
+    """Holdouts follow paths, and a tokenizer is sought at the top, so an added folder would change the batches."""
+    demo = datamodules.create(name, data_dir="demo")
+    files = {f"My Data/{path}": content for path, content in files_of(demo.roots[0]).items()}
+    finder = {"My Data/.DS_Store": b"\0", "__MACOSX/My Data/._.DS_Store": b"\0\5\26\7"}
+    sources = [write(tmp_path / "mac.zip", files | finder), write(tmp_path / "v1.tar.gz", files)]
+    if name == "mask_folder":
+        parts = [dict(sorted(files.items())[first::2]) for first in range(2)]
+        sources.append([write(tmp_path / f"My Data-00{n}.zip", part | finder) for n, part in enumerate(parts)])
+    for data_dir in sources:
+        module = datamodules.create(name, **demo.settings() | {"data_dir": data_dir})
+        assert same(first_batches(module.val_dataloader(), 1), first_batches(demo.val_dataloader(), 1))
+        module.teardown()
+
+
+@pytest.mark.parametrize("pattern", ["pets/train/dog", "train/dog"])
+def test_exclude_may_name_an_archives_one_folder_or_not(tmp_path, pattern):
+    files = {f"pets/{path}": content for path, content in class_files(2, ("train",), ("cat", "dog", "emu")).items()}
+    assert len(images(write(tmp_path / "a.zip", files), exclude=pattern, val_fraction=0).source("train")) == 4
+
+
+def test_an_unpacking_that_stopped_late_in_a_compressed_tar_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("datamodules.core.manifest.twins._PEEKED_BYTES", 4000)
+    write(tmp_path, files := class_files(4, ("train",))), write(tmp_path / "a.tar.gz", files)
+    assert len(images(tmp_path, val_fraction=0).source("train")) == 8
+    write(tmp_path / "a.tar.gz", files | {"train/dog/last.jpg": b"x"})
+    with pytest.raises(DataError, match=r"only in part: 'train/dog/last\.jpg'"):
+        images(tmp_path).setup()

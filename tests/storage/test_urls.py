@@ -12,6 +12,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 import datamodules
 from datamodules.cli import main
@@ -256,3 +257,40 @@ def test_a_file_that_is_wanted_twice_is_read_once_and_held_for_both(tmp_path):
     held.release(files[:1])
     assert [held.take(path, for_good=True) for _ in range(2)] == [b"content", None]
     held.close()
+
+
+def test_names_with_percent_signs_are_read_from_a_page_of_links(tmp_path, server):
+    files = {path.replace("/3.", "/3%20a.").replace("/4.", "/4%."): content for path, content in FILES.items()}
+    expected = batches(images(write(tmp_path / "my data", files)))
+    assert same(batches(images(f"{server.url}/my%20data")), expected)
+
+
+def test_google_cloud_storage(tmp_path, server, expected):
+    """Its XML interface is S3's."""
+    write(tmp_path / "bucket/d", FILES)
+    options = {"endpoint_url": server.url, "token": "dummy-token"}
+    assert same(batches(images("gs://bucket/d", storage_options=options)), expected)
+
+
+def test_threads_share_no_ftp_session(monkeypatch, expected):
+    class Session(MemoryFileSystem):
+        def cat_file(self, path, **span):
+            assert self.__dict__.setdefault("user", threading.get_ident()) == threading.get_ident()
+            time.sleep(0.005)
+            del self.user
+            return super().cat_file(path, **span)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("ftp://"))
+
+    fsspec.filesystem("memory").pipe({f"/host/set/{name}": content for name, content in FILES.items()})
+    monkeypatch.setattr(fsspec, "get_filesystem_class", lambda _: Session)
+    assert same(batches(images("ftp://host/set", storage_options={"retry_seconds": 0.001})), expected)
+
+
+def test_bench_takes_a_url(tmp_path, server, capsys, monkeypatch):
+    monkeypatch.setattr("datamodules.cli.commands.bench.find_spec", lambda _: None)
+    write(tmp_path / "a.zip", FILES)
+    words = [f"data.data_dir={server.url}/a.zip", "data.batch_size=4", "data.image_size=16", "seconds=0.02"]
+    assert main(["bench", "imagenet", *words]) == 0 and "cache warm" in capsys.readouterr().out

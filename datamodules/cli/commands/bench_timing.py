@@ -3,7 +3,6 @@
 import itertools
 import time
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from datamodules.core.cache.shard import open_shard
 from datamodules.core.loader.placement import CPU, Placement
 from datamodules.core.module import DataModule
 from datamodules.core.tensors import tensors_in
+from datamodules.core.workers.files_ahead import FilesAhead
 
 STAGES = ("choose samples", "read, decode and augment", "assemble and upload", "hand over")
 _MOST_WARM_SAMPLES = 1024
@@ -58,13 +58,18 @@ class Trials:
         order = module.build_order(source, "train", Placement())
         steps = (step for epoch in itertools.count() for step in order.steps(0, epoch))
         with closing(module.build_batcher(source, "train", module.backend, self.device, 1)) as batcher:
+            files = FilesAhead(batcher)  # Behind a URL, a loader does not wait for each file in turn.
             for _ in range(len(order) if warm else 1):  # A cached record is verified at its first use.
-                batcher.run(next(steps)).batch()
+                with files.fetching(step := next(steps)):
+                    batcher.run(step).batch()
             while not samples or sum(spent) < self._seconds / 2:
                 marks = [time.perf_counter()]
-                job = batcher.start(next(steps))
+                job = batcher.start(step := next(steps))
                 marks.append(time.perf_counter())
-                for action in (partial(job.work, slice(0, len(job))), job.stage, job.batch):
+                with files.fetching(step):
+                    job.work(slice(0, len(job)))
+                marks.append(time.perf_counter())
+                for action in (job.stage, job.batch):
                     action()
                     marks.append(time.perf_counter())
                 spent = [

@@ -13,6 +13,7 @@ from datamodules.core.manifest.kinds import ARCHIVES, CouldBeData, is_never_data
 from datamodules.core.manifest.listing import Listing, is_hidden, joined, name_of, parent_of
 from datamodules.core.manifest.shards import SampleParts, is_like_shard, is_shard, other_shards
 from datamodules.core.manifest.table import IGNORED
+from datamodules.core.manifest.top_folder import shared_top_folder
 from datamodules.core.manifest.twins import Twins
 from datamodules.core.splits.names import mentions_split, split_named, split_of_path
 from datamodules.core.storage import storage
@@ -46,12 +47,12 @@ class _Archives:
         self, files: Listing, found: ManifestBuilder, could_be_data: CouldBeData, parts: SampleParts | None
     ) -> None:
         self._files, self._found, self._parts = files, found, parts
-        self._is_data_ending = cache(lambda ending: could_be_data(Path(f"/dev/null/member{ending}")))
+        self._is_data_ending = cache(lambda folder, ending: could_be_data(Path(f"/dev/null/{folder}/member{ending}")))
 
     def _is_data(self, path: str) -> bool:
         """By its name alone. A file without an ending may be anything."""
-        ending = splitext(path)[1].lower()
-        if not (not ending or path.lower().endswith(_ENDINGS) or kind_of(path) or self._is_data_ending(ending)):
+        folder, ending = name_of(parent_of(path)), splitext(path)[1].lower()
+        if ending and not (path.lower().endswith(_ENDINGS) or kind_of(path) or self._is_data_ending(folder, ending)):
             return False
         return not is_never_data(name_of(path)) and not is_hidden(path)
 
@@ -114,14 +115,16 @@ class _Archives:
             path: self._place(path, samples[path], tops[path], shared, holders[parent_of(path)] == 1) for path in paths
         }
         devkit = next((locations[path] for path in paths if name_of(path).startswith("ILSVRC2012_devkit")), None)
+        are_parts = set(paths) == dict(files.root_parts).keys() and set(places.values()) == {""}
+        top = shared_top_folder(list(locations.values())) if are_parts else None
         for path, location in locations.items():
             # Code or annotations beside the samples would add folders that could pass for classes.
-            is_extra = location == devkit or (not samples[path] and (beside_data or tops[path]))
+            is_extra = location == devkit or (not (samples[path] or top) and (beside_data or tops[path]))
             self._found.set_aside(path, IGNORED if is_extra else None)
             if is_validation(location) and add_validation(files, location, places[path], devkit):
                 continue
             if not is_extra:
-                files.unpack(location, places[path])
+                files.unpack(location / top if top else location, places[path])
 
     def _place(self, path: str, sample: str, tops: list[str], shared: Counter[str], only_archive: bool) -> str:
         """The folder that an archive unpacks into: its own, or a new one that is named after it."""

@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from datamodules.core.storage.containers.kinds import is_archive
+
 
 def _translated(pattern: str) -> str:
     """A regular expression for paths with a newline after each part, which `*` then cannot cross."""
@@ -31,8 +33,11 @@ class Exclusion:
         self._match = re.compile("|".join(expressions)).match if expressions else None
 
     def within(self, root: Path) -> "Exclusion":
-        """The same for one root, where a pattern may also start with the root's absolute path."""
-        return Exclusion([os.path.expanduser(pattern).removeprefix(f"{root}/") for pattern in self.patterns])
+        """The same for one root. A pattern may also start with its absolute path, or its name in an archive."""
+        patterns = [os.path.expanduser(pattern).removeprefix(f"{root}/") for pattern in self.patterns]
+        if is_archive(str(root.parent)):
+            patterns += [pattern.removeprefix(f"{root.name}/") for pattern in patterns]
+        return Exclusion(patterns)
 
     def __bool__(self) -> bool:
         return self._match is not None

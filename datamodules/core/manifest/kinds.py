@@ -29,6 +29,11 @@ _NEVER_DATA = re.compile(
     r"|.*\.(py|pyc|ipynb|sh|bat|ps1|m|r|yaml|yml|toml|cfg|ini|log|lock|dvc|bib|cff"
     r"|md5|sha1|sha256|sha512|crc|sfv|sig|asc|bpe|model|tiktoken|jinja|ckpt|safetensors|xmp|aae|aux\.xml|ovr)"
 )
+_SYSTEM = {"__MACOSX", "@eaDir", "__pycache__", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
+
+
+def is_hidden_name(name: str) -> bool:
+    return name[0] == "." or name in _SYSTEM
 
 
 def is_never_data(name: str) -> bool:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from datamodules.core.manifest.exclude import Exclusion, exclude_setting
-from datamodules.core.manifest.kinds import stem_of
+from datamodules.core.manifest.kinds import is_hidden_name, stem_of
 from datamodules.core.manifest.roots import Root
 from datamodules.core.order.rng import key
 from datamodules.core.splits.names import folded
@@ -18,7 +18,6 @@ from datamodules.core.storage.remote import concurrently
 from datamodules.core.storage.urls import as_path
 from datamodules.errors import DataError, MissingDataError
 
-_SYSTEM = {"__MACOSX", "@eaDir", "__pycache__", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 _DIGESTED_FILES, _DIGESTED_BYTES = 8, 1 << 16
 
 
@@ -39,12 +38,8 @@ def folders_above(path: str) -> list[str]:
     return list(accumulate(path.split("/")[:-1], joined))
 
 
-def _is_hidden(name: str) -> bool:
-    return name[0] == "." or name in _SYSTEM
-
-
 def is_hidden(path: str) -> bool:
-    return any(map(_is_hidden, path.split("/")))
+    return any(map(is_hidden_name, path.split("/")))
 
 
 def _listed(folder: Path) -> Folder | None:
@@ -166,7 +161,7 @@ class Listing:
                 files[name], self.broken_files[prefix + name] = key(str(self.base), prefix, name), target
             elif not self._exclusion(prefix + name):
                 self.broken[prefix + name] = target
-        self.hidden += [prefix + name for name in (*files, *folders) if _is_hidden(name)]
+        self.hidden += [prefix + name for name in (*files, *folders) if is_hidden_name(name)]
         names = [name for name in files if name[0] != "."]
         if self._elsewhere:
             names = [name for name in names if prefix + name not in self._elsewhere]
@@ -180,7 +175,7 @@ class Listing:
             self.moved.update({prefix + name: place + name for name in names})
         self.files.update({prefix + name: files[name] for name in names})
         self.links.update(prefix + name for name in entries.links)
-        inner = (name for name in folders if not _is_hidden(name) and prefix + name not in self._elsewhere)
+        inner = (name for name in folders if not is_hidden_name(name) and prefix + name not in self._elsewhere)
         sources, above = {name: source / name for name in sorted(inner)}, (*above, entries.identity)
         ahead = concurrently(_listed, list(sources.values())) if is_url(str(source)) else [None] * len(sources)
         subfolders = [

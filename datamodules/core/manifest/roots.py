@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datamodules.core.manifest.braces import expand_braces
+from datamodules.core.manifest.top_folder import top_folder
 from datamodules.core.schema import Paths
 from datamodules.core.splits.names import split_of_path
 from datamodules.core.storage import is_url, located, storage
@@ -48,6 +49,15 @@ def _named(given: str | Path) -> list[Path]:
 
 def existing(field: str, paths: Paths | None) -> list[Path]:
     """The absolute paths in a field's value. One that is missing or listed twice is an error."""
+    found = _each_existing(field, paths)
+    return [_entered(found[0])] if len(found) == 1 else found
+
+
+def _entered(path: Path) -> Path:
+    return path / top if (top := top_folder(path)) else path
+
+
+def _each_existing(field: str, paths: Paths | None) -> list[Path]:
     found: dict[int, Path] = {}
     if "" in as_list(paths):
         raise MissingDataError(f"{field}: '' does not exist. Check the path.")
@@ -65,7 +75,7 @@ def existing(field: str, paths: Paths | None) -> list[Path]:
 def _matched(field: str, pattern: Path) -> list[Path]:
     """Braces name each of their files, so one that is missing is an error."""
     if "{" in str(pattern) and not glob.has_magic(str(pattern)):
-        return sorted(existing(field, pattern))
+        return sorted(_each_existing(field, pattern))
     return sorted({located(path) for each in expand_braces(str(pattern)) for path in storage.glob(each)})
 
 
@@ -86,9 +96,11 @@ def matching(field: str, patterns: Paths | None) -> list[Root]:
             else:
                 roots.append(Root(start, new, has_folders=bool(new) and len(files) < len(matched)))
         else:
-            matched = existing(field, given)
+            matched = _each_existing(field, given)
             roots += [Root(path) for path in matched if path not in seen]
         seen.update(matched)
+    if len(roots) == 1 and roots[0] == Root(roots[0].path):
+        return [Root(_entered(roots[0].path))]
     return roots
 
 

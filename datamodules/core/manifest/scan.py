@@ -17,6 +17,7 @@ from datamodules.core.manifest.listing import Listing, folders_above
 from datamodules.core.manifest.roots import Root, inner_path, joined_root
 from datamodules.core.manifest.shards import SampleParts, add_shards, is_shard
 from datamodules.core.manifest.table import Manifest
+from datamodules.core.manifest.top_folder import shared_top_folder
 from datamodules.core.source import Split
 from datamodules.core.splits.names import mentions_split
 from datamodules.core.storage import storage
@@ -48,7 +49,7 @@ class Scanner:
         if len(packed) == 1:
             return self._scan(roots, role, others)
         # Several archives are several datasets, as folders are, unless each is only a part: a split, images or masks.
-        if not any(mentions_split(stem_of(path.name)) for path in packed):
+        if not any(mentions_split(stem_of(path.name)) for path in packed) and not shared_top_folder(packed):
             with suppress(DataError):
                 apart = self._scan(roots, role, others)
                 is_whole = role != "data" or len(set(apart.roots[apart.rows_of("train", None)].tolist())) == len(roots)

@@ -188,7 +188,7 @@ class _Shards:
         if described.samples not in (None, len(samples)):
             raise DataError(f"{location} has {len(samples):,} samples, but its _info.json says {described.samples:,}.")
         labels, keyed, is_moved = notes.get("labels", {}), f"{key_of(path)}/", path in files.moved
-        class_of = shard_classes.ClassNames(found, location, notes)
+        class_of = cache(shard_classes.ClassNames(found, location, notes))
 
         def listed(member: str) -> str:
             files.files[inner := f"{path}/{member}"] = hash((own, rows.get(member, -len(files.files))))

@@ -1,7 +1,8 @@
 """Telling whether an archive has been unpacked among the other files of its root."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -15,6 +16,14 @@ from datamodules.errors import DataError
 
 _COMPARED_FILES, _COMPARED_BYTES, _PEEKED_BYTES = 16, 1 << 12, 64 << 20
 _MOST_CANDIDATES = 2000
+
+
+@contextmanager
+def _naming(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DataError(f"Cannot read {archive}: {error}.") from None
 
 
 class Twins:
@@ -49,16 +58,16 @@ class Twins:
     def verdict(self, archive: str) -> tuple[Literal["all", "some", "none"], str]:
         """How much of an archive is unpacked and, for `some`, a member that is not."""
         location, peeked = self._files.location(archive), None
-        if kind_of(archive) == "compressed":  # Only its start is looked at, since all of it would take long.
-            try:
+        if kind_of(archive) == "compressed":  # Contents are compared only near its start.
+            with _naming(location):
                 peeked = tar.first_files(storage.span(str(location)), _PEEKED_BYTES, _COMPARED_BYTES)
-            except ValueError as error:
-                raise DataError(f"Cannot read {location}: {error}.") from None
         members = list(filter(self._is_data, storage.container(location).members.names if peeked is None else peeked))
 
         def is_there(member: str) -> bool:
             if not (candidates := self._candidates(archive, member)):
                 return self._is_folder_now(member)
+            if peeked and member not in peeked:
+                return True
             inner = location / member
             size, start = peeked[member] if peeked else (storage.stat(inner).size, first_bytes(inner, _COMPARED_BYTES))
             alike = (path for path in candidates if (found := storage.find(path)) and found.size == size)
@@ -70,5 +79,8 @@ class Twins:
             return "none", ""
         if 2 * len(others) > len(sampled):
             return "some", others[0]
+        if peeked:
+            with _naming(location):
+                members = list(filter(self._is_data, storage.names_in_compressed(str(location))))
         absent = (m for m in members if name_of(m) not in self._named and not is_there(m))
         return ("some", member) if (member := next(absent, None)) else ("all", "")

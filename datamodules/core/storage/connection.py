@@ -20,6 +20,11 @@ T = TypeVar("T")
 _SECONDS = {"timeout": 20.0, "retry_seconds": 60.0}
 _FIRST_CONTACT_SECONDS, _DOWN_SECONDS, _HASTY_ATTEMPTS = 10.0, 2.0, 3
 _PUBLIC = re.compile("endpoint|region|profile|project|account_name")
+_TRUST = "To trust your own certificate authority, set the variable SSL_CERT_FILE to its file."
+_CREDENTIALS = (
+    "Check the URL, the region and the credentials, in the environment or in storage_options. A public bucket needs "
+    "storage_options={anon: true}."
+)
 _inherited_obstore = False
 
 
@@ -89,10 +94,9 @@ class Connection:
             except ReplacedError:
                 raise changed(url) from None
             except RefusedError as error:
-                raise StorageError(
-                    f"Cannot read {url}: {self._cleaned(error)}. Check the URL, the region and the credentials, in the "
-                    "environment or in storage_options. A public bucket needs storage_options={anon: true}."
-                ) from None
+                cause = self._cleaned(error)
+                remedy = _TRUST if "certificate" in cause.lower() else _CREDENTIALS
+                raise StorageError(f"Cannot read {url}: {cause}. {remedy}") from None
             except TransientError as error:
                 cause = self._cleaned(error)
             attempts, waited = attempts + 1, time.monotonic() - began

@@ -22,6 +22,8 @@ log = logging.getLogger("datamodules")
 FEW = 5000
 """So many entries are listed in a moment. An index does not save them, and a start compares as many."""
 _THREADS, _RETRY_SECONDS = 4, 10
+_START_SECONDS = 5e-6
+"""About what each entry adds to a start. The comparison waits so long, since it would take the GIL from that."""
 Folders = dict[str, Entries]
 """By URL."""
 
@@ -76,6 +78,7 @@ def _sample(folders: Folders) -> list[str]:
 
 def _compare_later(remote: Remote, top: str, folders: Folders, waiting: deque[str]) -> None:
     MOOD.hasty = True
+    time.sleep(sum(map(len, folders.values())) * _START_SECONDS)
     while remote.uses_saved(top, folders):
         try:
             url = waiting.popleft()

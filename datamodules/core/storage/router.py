@@ -12,20 +12,21 @@ from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from datamodules.core.storage import listings
 from datamodules.core.storage.access import scratch_for
 from datamodules.core.storage.base import Folder, Location, Stat, Storage
+from datamodules.core.storage.containers import tar
 from datamodules.core.storage.containers.container import Container
 from datamodules.core.storage.containers.kinds import ON_THE_WAY, is_archive, kind_of
 from datamodules.core.storage.containers.members import Span
-from datamodules.core.storage.containers.opener import Opener, local_span
+from datamodules.core.storage.containers.opener import Opener, local_span, scanned_once
 from datamodules.core.storage.containers.saved import Index, Saved, probe
 from datamodules.core.storage.held import Held
 from datamodules.core.storage.local import LocalStorage
 from datamodules.core.storage.ranges import RangeFile, Read
 from datamodules.core.storage.remote import AROUND_MEMBERS, AROUND_RANGES, Remote, concurrently
+from datamodules.core.storage.scratch import progress_bar
 from datamodules.core.storage.urls import Url, is_url, split_url
 from datamodules.errors import DataError, DataModulesError
 
@@ -105,8 +106,7 @@ class Router(Storage):
         paths, errors = [path for path in map(str, locations) if path not in self._containers], dict[str, DataError]()
         if not paths:
             return errors
-        total = sum(self._stat(path).size for path in paths)
-        with tqdm(desc="Scanning", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+        with progress_bar("Scanning", sum(self._stat(path).size for path in paths)) as bar:
 
             def attempt(path: str) -> None:
                 try:
@@ -116,6 +116,13 @@ class Router(Storage):
 
             concurrently(attempt, paths, _SCANS_AT_ONCE)
         return errors
+
+    def names_in_compressed(self, path: str) -> Sequence[str]:
+        """The files in a compressed tar, which is read through once for each node, and is not unpacked."""
+        state, scratch = self._stat(path), scratch_for(self.outermost(path))
+        with progress_bar(f"Scanning {os.path.basename(path)}", state.size) as bar:
+            span = self.span(path)._replace(progress=bar.update)
+            return scanned_once(scratch, "names", state, partial(tar.file_names, span)).names
 
     # Saved indexes.
 

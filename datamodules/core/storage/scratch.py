@@ -40,6 +40,11 @@ class Cache(Protocol):
     def space(self) -> Space: ...
 
 
+def progress_bar(title: str, total: int | None) -> Any:
+    """Of bytes. It shows only on a terminal, and only for what takes long."""
+    return tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None)
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
     """A descriptor of a file that no other thread or process has locked. A lock ends with its process."""
@@ -129,8 +134,7 @@ class Scratch:
 
     def _write(self, draft: Path, subject: str, size: int | None, content: Callable[[], Iterable[bytes]]) -> None:
         """The draft is always as long as the room that was taken for it."""
-        shown: dict[str, Any] = {"unit": "B", "unit_scale": True, "delay": 2, "leave": False, "disable": None}
-        with draft.open("wb") as file, tqdm(desc=f"Copying {os.path.basename(subject)}", total=size, **shown) as bar:
+        with draft.open("wb") as file, progress_bar(f"Copying {os.path.basename(subject)}", size) as bar:
 
             def grow(length: int) -> None:
                 if (more := length - os.fstat(file.fileno()).st_size) > 0:

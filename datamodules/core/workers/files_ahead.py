@@ -95,7 +95,7 @@ class FilesAhead:
 
     @contextmanager
     def fetching(self, step: Step) -> Iterator[None]:
-        """For a worker process, which knows only its next step: fetch that one's files side by side."""
+        """For a worker that knows only its next step: fetch that one's files side by side."""
         if not self.applies or not (records := self.records(step)):
             yield
             return

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from datamodules.core.storage.clients.base import Client, Entries, Entry, RefusedError, ReplacedError, TransientError
@@ -21,7 +22,7 @@ _RENAMED = {
     "gcs": {"endpoint_url": "base_url"},
     "abfs": {"endpoint_url": "endpoint", "sas_token": "sas_key"},
 }  # fmt: skip
-_LASTING = re.compile(r"status code: 4(?!08|29)\d\d|redirect without LOCATION|builder error|certificate", re.IGNORECASE)
+_LASTING = re.compile(r"status code: 4(?!08|29)\d\d|redirect without LOCATION|builder error", re.IGNORECASE)
 
 
 def _use_aws_files(config: dict[str, Any]) -> None:
@@ -56,6 +57,8 @@ def _config(kind: str, options: dict[str, Any]) -> dict[str, Any]:
     if str(config.pop("anon", False)).lower() in ("true", "1") or token == "anon":
         config["skip_signature"] = True
     if kind == "s3":
+        config.pop("use_ssl", None)  # The endpoint's scheme says so.
+        config.pop("config_kwargs", None)  # These tune boto's own requests.
         _use_aws_files(config)
         if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3"):
             config.setdefault("endpoint", endpoint)
@@ -71,6 +74,16 @@ def _config(kind: str, options: dict[str, Any]) -> dict[str, Any]:
                  "SharedAccessSignature": "sas_key"}  # fmt: skip
         config = {ours: parts[theirs] for theirs, ours in names.items() if theirs in parts} | config
     return config
+
+
+def _trust(verify: str | bool | None) -> dict[str, Any]:
+    """boto's `verify`: false, or the file of a certificate authority."""
+    if not isinstance(verify, str | os.PathLike) or not verify:
+        return {"allow_invalid_certificates": True} if verify is False else {}
+    try:
+        return {"root_certificate": Path(verify).expanduser().read_bytes()}
+    except OSError as error:
+        raise ConfigError(f"Cannot read the certificates in {verify}: {error.strerror}.") from None
 
 
 def _entry(meta: Any) -> Entry:
@@ -92,7 +105,11 @@ class CloudClient(Client):
         }
         try:
             url = f"{'gs' if kind == 'gcs' else scheme}://{bucket}"
-            self._store: Any = obstore.store.from_url(url, **settings, **_config(kind, options))
+            config = _config(kind, options)
+            settings["client_options"] |= _trust(
+                config.pop("verify", os.getenv("AWS_CA_BUNDLE") if kind == "s3" else None)
+            )
+            self._store: Any = obstore.store.from_url(url, **settings, **config)
         except self._errors.UnknownConfigurationKeyError as error:
             raise ConfigError(f"storage_options does not suit {origin}: {str(error).splitlines()[0]}") from None
         except (self._errors.BaseError, TypeError) as error:
@@ -111,6 +128,8 @@ class CloudClient(Client):
             cause = str(error).split("\n\nDebug source")[0]
             if "NoSuchBucket" in cause or "ContainerNotFound" in cause:
                 raise FileNotFoundError from None
+            if untrusted := re.search(r"InvalidCertificate\(\s*(\w+)", str(error)):
+                raise RefusedError(f"its certificate is not accepted ({untrusted[1]})") from None
             is_transient = isinstance(error, errors.GenericError | errors.JoinError) and not _LASTING.search(cause)
             status = re.sub(r"<\?xml.*?<Code>(\w+)</Code>.*", r"\1", cause, flags=re.DOTALL)  # The rest echoes keys.
             raise (TransientError if is_transient else RefusedError)(status.splitlines()[0]) from None

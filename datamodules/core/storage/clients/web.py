@@ -27,7 +27,13 @@ from datamodules.errors import ConfigError
 UNKNOWN = Entry(-1, 0, "")
 """A file in a page of links, which must be asked for its size."""
 _LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
+_ESCAPE = re.compile(r"%(?=[0-9a-fA-F]{2})")
+"""A key may have escapes, as a URL that a user pastes does. So a listed name that looks like one is escaped itself."""
 _MOST_PAGE_BYTES = 1 << 28
+
+
+def _quoted(key: str) -> str:
+    return "%".join(quote(part, "/+=,@:", errors="surrogateescape") for part in _ESCAPE.split(key))
 
 
 def _entry(response: Any) -> Entry:
@@ -67,7 +73,7 @@ class WebClient(Client):
         headers = self._headers | (urllib3.make_headers(basic_auth=unquote(login)) if login else {})
         if span is not None:
             headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
-        url = f"{self._origin}/{quote(key, '/%+=,@:', errors='surrogateescape')}{'?' * bool(query)}{query}"
+        url = f"{self._origin}/{_quoted(key)}{'?' * bool(query)}{query}"
         try:
             response = self._pool.urlopen("GET", url, headers=headers, preload_content=False, decode_content=False)
             try:
@@ -99,12 +105,12 @@ class WebClient(Client):
             if not response.headers.get("Content-Type", "").startswith("text/html"):
                 raise FileNotFoundError
             page = response.read(_MOST_PAGE_BYTES).decode(errors="replace")
-        base, entries = f"{self._origin}/{quote(key, '/%')}/" if key else f"{self._origin}/", Entries()
+        base, entries = f"{self._origin}/{_quoted(key)}/" if key else f"{self._origin}/", Entries()
         for quoted in _LINK.findall(page):
             target = unquote(urljoin(base, html.unescape("".join(quoted))).partition("?")[0].partition("#")[0])
             name = target.removeprefix(unquote(base)).removesuffix("/")
             if "/" not in name and name not in ("", ".", ".."):
-                entries[name] = None if target.endswith("/") else UNKNOWN
+                entries[_ESCAPE.sub("%25", name)] = None if target.endswith("/") else UNKNOWN
         return entries
 
     def get(self, key: str, start: int, stop: int, entry: Entry) -> bytes:

@@ -58,6 +58,21 @@ def local_span(path: str, name: str) -> Span:
     return Span(name, first.st_size, read, False)
 
 
+def scanned_once(scratch: Scratch, what: str, state: Stat, scan: Callable[[], Members]) -> Members:
+    """One process of the node scans, and the others wait for its result."""
+    place = Path(scratch.place(what, saved.FORMAT, state.version))
+    place.parent.mkdir(exist_ok=True)
+    with locked(place.with_suffix(".scan")):
+        with suppress(OSError, ValueError):
+            return Members.from_bytes(place.read_bytes())
+        members = scan()
+        packed = members.to_bytes()
+        with suppress(OSError):  # A damaged one fails its own checksum.
+            if scratch.take(len(packed)):
+                place.write_bytes(packed)
+        return members
+
+
 class Opener:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -74,28 +89,18 @@ class Opener:
             if kind == "compressed" or (kind == "tar" and index is None and tar.is_compressed(span)):
                 packed, place = span, scratch.place("unpacked", state.version)
                 plain = local_span(scratch.copy(place, span.path, None, lambda: tar.decompressed(packed)), span.path)
-                span, index = plain._replace(progress=span.progress), None
+                span, index = plain, None
             if index is not None:
                 return Container(span, state, index[0], scratch, doubted=index[1])
-            return Container(span, state, self._scanned(span, kind, state, scratch), scratch)
+            members = scanned_once(scratch, "members", state, lambda: self._scan(span, kind))
+            return Container(span, state, members, scratch)
         except DataModulesError:
             raise
         except (ValueError, OSError, OverflowError) as error:
             raise DataError(f"Cannot read {span.path}: {error}.") from None
 
-    def _scanned(self, span: Span, kind: Kind, state: Stat, scratch: Scratch) -> Members:
-        """One process of the node scans, and the others wait for its result."""
-        place = Path(scratch.place("members", saved.FORMAT, state.version))
-        place.parent.mkdir(exist_ok=True)
-        with locked(place.with_suffix(".scan")):
-            with suppress(OSError, ValueError):
-                return Members.from_bytes(place.read_bytes())
-            members = (self._from_dali_index(span) if kind == "tar" else None) or _SCANS[kind](span)
-            packed = members.to_bytes()
-            with suppress(OSError):  # A damaged one fails its own checksum.
-                if scratch.take(len(packed)):
-                    place.write_bytes(packed)
-            return members
+    def _scan(self, span: Span, kind: Kind) -> Members:
+        return (self._from_dali_index(span) if kind == "tar" else None) or _SCANS[kind](span)
 
     def _from_dali_index(self, span: Span) -> Members | None:
         with suppress(OSError, ValueError, StorageError):

@@ -6,7 +6,6 @@ import json
 import lzma
 import os
 import posixpath
-import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,10 +21,11 @@ from datamodules.core.storage.containers.members import (
     gap_hash,
     member_name,
 )
+from datamodules.core.storage.ranges import Read
 from datamodules.core.storage.remote import concurrently
 
 _BLOCK, _MOST_HEADER_BYTES, _CHUNK = 512, 1 << 20, 1 << 22
-_END = bytes(_BLOCK)
+_END, _FILE_KINDS = bytes(_BLOCK), b"0\x007"
 _LABEL_ENDINGS = (".cls", ".json")
 LABEL_NAMES = ("label", "labels", "cls", "class", "target", "fine_label", "class_id", "class_label", "category")
 """Columns and JSON keys that hold a class, the likeliest first."""
@@ -71,10 +71,10 @@ def _label(name: str, content: bytes) -> Any:
     return None
 
 
-def _entries(span: Span, window: Window) -> Iterator[tuple[str, bytes, int, int, str]]:
-    """Each member's name, type, offset, size and link."""
+def _entries(read: Read, end: int) -> Iterator[tuple[str, bytes, int, int, str]]:
+    """Each member's name, type, offset, size and link. It reads only forwards."""
     at, extended = 0, dict[bytes, bytes]()
-    while (header := window.read(at, _BLOCK)) != _END:
+    while (header := read(at, _BLOCK)) != _END:
         if not _is_header(header):
             cause = "it is cut short" if len(header) < _BLOCK else "it is damaged" if at else "it is not a tar"
             raise ValueError(f"{cause} (at byte {at:,})")
@@ -82,7 +82,7 @@ def _entries(span: Span, window: Window) -> Iterator[tuple[str, bytes, int, int,
         if kind in b"xLK":
             if not 0 <= size <= _MOST_HEADER_BYTES:
                 raise ValueError("it has a damaged extended header")
-            content = window.read(at, size)
+            content = read(at, size)
             extended |= _pax(content) if kind == b"x" else {b"path" if kind == b"L" else b"linkpath": content}
         elif kind != b"g":
             prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
@@ -90,7 +90,7 @@ def _entries(span: Span, window: Window) -> Iterator[tuple[str, bytes, int, int,
             size = 0 if kind in b"12345" else int(extended.get(b"size", size))
             if kind == b"S" or b"GNU.sparse.major" in extended or b"GNU.sparse.size" in extended:
                 raise ValueError(f"its member {name!r} is sparse. Pack it again without --sparse")
-            if size < 0 or at + size > span.size:
+            if size < 0 or at + size > end:
                 raise ValueError(f"it is cut short, within {name!r}")
             link = _text(extended.get(b"linkpath") or header[157:257]) if kind in b"12" else ""
             yield member_name(name), b"5" if name.endswith("/") else kind, at, size, link
@@ -101,12 +101,12 @@ def _entries(span: Span, window: Window) -> Iterator[tuple[str, bytes, int, int,
 def scan(span: Span) -> Members:
     members, labels, links, folders = dict[str, Member](), {}, {}, []
     window, covered, repeated, after_label = Window(span), 0, None, False
-    for name, kind, offset, size, link in _entries(span, window):
+    for name, kind, offset, size, link in _entries(window.read, span.size):
         if kind == b"5":
             folders.append(name)
         elif kind in b"12":
             links[name] = posixpath.normpath(link if kind == b"1" else posixpath.join(posixpath.dirname(name), link))
-        elif kind in b"0\x007" and name:
+        elif kind in _FILE_KINDS and name:
             repeated = name if name in members else repeated
             if size < MOST_GAP // 2 and name[-5:].lower().endswith(_LABEL_ENDINGS):
                 members[name], after_label = Member(offset, size), True
@@ -160,11 +160,16 @@ def from_dali_index(span: Span, text: str) -> Members | None:
 @contextmanager
 def _decompressing(span: Span) -> Iterator[Any]:
     """The tar inside, whatever its name says of the compression."""
-    start, file = span.read(0, 6), span.open().buffered(_CHUNK)
+
+    def read(start: int, length: int) -> bytes:
+        span.progress(length)
+        return span.read(start, length)
+
+    start, file = span.read(0, 6), span._replace(read=read).open().buffered(_CHUNK)
     openers: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
     try:
         yield next((opener(file) for magic, opener in openers.items() if start.startswith(magic)), file)
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise ValueError(f"it is damaged or cut short ({error})") from None
 
 
@@ -186,10 +191,26 @@ def decompressed(span: Span) -> Iterator[bytes]:
 def first_files(span: Span, most: int, each: int) -> dict[str, tuple[int, bytes]]:
     """The sizes and the first `each` bytes of the files within `most` bytes of a compressed tar's start."""
     found = {}
-    with _decompressing(span) as file, tarfile.open(fileobj=file, mode="r|") as archive:
-        for member in archive:
-            if member.isfile() and (content := archive.extractfile(member)) is not None:
-                found[member_name(member.name)] = member.size, content.read(each)
-            if member.offset_data + member.size > most:
-                break
+    for name, offset, size, start in _streamed(span, each):
+        found[name] = size, start
+        if offset + size > most:
+            break
     return found
+
+
+def file_names(span: Span) -> Members:
+    """Of a compressed tar, without unpacking it. Their places are of no use."""
+    return Members.of({name: Member(offset, size) for name, offset, size, _ in _streamed(span, 0)})
+
+
+def _streamed(span: Span, each: int) -> Iterator[tuple[str, int, int, bytes]]:
+    """The name, offset, size and first `each` bytes of every file in a compressed tar."""
+    with _decompressing(span) as file:
+
+        def read(start: int, length: int) -> bytes:
+            file.seek(start)
+            return bytes(file.read(length))
+
+        for name, kind, offset, size, _ in _entries(read, max(FREE_BYTES, MOST_RATIO * span.size)):
+            if kind in _FILE_KINDS and name:
+                yield name, offset, size, read(offset, min(each, size))
