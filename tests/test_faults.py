@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import datamodules
-from datamodules.errors import DataError
+from datamodules.errors import ConfigError, DataError
 from datamodules.registry import preset
 from tests.support import first_batches, full_disk, index_of, same
 
@@ -131,9 +131,9 @@ def test_a_damaged_file_is_never_served_from_the_cache_and_is_named_or_skipped(d
     assert sorted(index for share in shares for batch in share for index in batch) == readable
 
 
-@pytest.mark.parametrize("name", ["gpt_hdf5", "hdf5_segmentation", "skm_tea"])
+@pytest.mark.parametrize("name", ["gpt_hdf5", "hdf5_segmentation", "skm_tea", "volume_folder"])
 @pytest.mark.parametrize("change", [zero_second_half, lambda path: os.truncate(path, 5000)], ids=["zeroed", "cut"])
-def test_an_hdf5_file_that_changes_during_a_run_is_named(data, change):
+def test_a_file_of_tokens_or_volumes_that_changes_during_a_run_is_named(data, change):
     path, loader = validation_file(data), data.module(use_worker_cache=False).val_dataloader()
     list(loader)
     change(path)
@@ -155,3 +155,11 @@ def test_passes_are_new_epochs_and_leave_no_trace(data, tmp_path):
     assert generators() == before and same(first, data.batches()[:3]) and not same(first, second)
     gc.collect()
     assert not [file.path for file in psutil.Process().open_files() if Path(file.path).is_relative_to(tmp_path)]
+
+
+@every_class
+def test_a_resume_within_an_epoch_refuses_other_training_data(data):
+    with closing(data.module(val_fraction=0).train_dataloader()) as loader:
+        first_batches(loader, 2)
+    with pytest.raises(ConfigError, match="training data has changed"):
+        data.module(val_fraction=0.3, allow_overlap=True).train_dataloader().load_state_dict(loader.state_dict())
