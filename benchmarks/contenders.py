@@ -26,17 +26,19 @@ def endless(loader: Iterable[Any]) -> Iterator[Any]:
         yield from loader
 
 
-def ours(name: str, cache: str, **settings: Any) -> Contender:
-    """Training batches of a named module, with the cache `off`, `warm`, or `filling` in an ever new first epoch."""
+class Ours:
+    """Training batches of a named module, with the cache `off` or `warm`."""
 
-    def start(data: Path, scratch: Path) -> Iterator[Any]:
-        options = {"data_dir": data, "cache_dir": scratch, "use_worker_cache": cache != "off"} | settings
-        module = datamodules.create(name, **options)
-        if cache == "filling":
-            return _filling(module)
-        return endless(warmed(module) if cache == "warm" else module.train_dataloader())
+    def __init__(self, name: str, cache: str, **settings: Any) -> None:
+        self.name, self.warm, self.settings = name, cache == "warm", settings
 
-    return start
+    def module(self, data: Path, scratch: Path, **changes: Any) -> Any:
+        options = {"data_dir": data, "cache_dir": scratch, "use_worker_cache": self.warm}
+        return datamodules.create(self.name, **options | self.settings | changes)
+
+    def __call__(self, data: Path, scratch: Path) -> Iterator[Any]:
+        module = self.module(data, scratch)
+        return endless(warmed(module) if self.warm else module.train_dataloader())
 
 
 def warmed(module: Any) -> Any:
@@ -57,15 +59,6 @@ def warmed(module: Any) -> Any:
                 pass
     os.sync()
     return module.train_dataloader()
-
-
-def _filling(module: Any) -> Iterator[Any]:
-    parent = module.cache_dir
-    for epoch in itertools.count():
-        module.cache_dir = parent / str(epoch)
-        loader = module.train_dataloader()
-        yield from loader
-        loader.close()
 
 
 class Idle(LightningModule):

@@ -16,6 +16,7 @@ import numpy as np
 
 import datamodules
 from benchmarks.contenders import Idle, endless, quiet_trainer, textured, warmed
+from benchmarks.timing import sample_count
 
 _SECONDS, _LEAD = 2.0, 0.7
 
@@ -33,12 +34,12 @@ class _Clock:
         if not self._began:
             self._began = now if now - self._first > _LEAD else 0.0
             return False
-        self._samples += len(batch[0])
+        self._samples += sample_count(batch)
         self.rate = self._samples / (now - self._began)
         return now - self._began > _SECONDS
 
 
-def _loop(loader: Any, busy: bool = False) -> float:
+def in_loop(loader: Any, busy: bool = False) -> float:
     clock = _Clock()
     with closing(loader), closing(endless(loader)) as batches:
         while not clock.enough(next(batches)):
@@ -57,21 +58,21 @@ class _Timed(Idle):
         self.trainer.should_stop = self.clock.enough(batch)
 
 
-def _fit(module: Any) -> float:
+def in_fit(module: Any) -> float:
     quiet_trainer(max_epochs=-1).fit(model := _Timed(), module)
     return model.clock.rate
 
 
 Make = Callable[..., Any]
 WAYS: dict[str, Callable[[Make], float]] = {
-    "A bare loop": lambda make: _loop(make().train_dataloader()),
-    "`Trainer.fit`": lambda make: _fit(make()),
-    "Evaluation": lambda make: _loop(make().predict_dataloader()),
-    "`use_fast_dataloader=false`": lambda make: _loop(make(use_fast_dataloader=False).train_dataloader()),
-    "`backend=dali`": lambda make: _loop(make(backend="dali").train_dataloader()),
-    "20 ms of Python a batch": lambda make: _loop(make().train_dataloader(), busy=True),
-    "Batches of 1": lambda make: _loop(make(batch_size=1).train_dataloader()),
-    "Batches of 1,024": lambda make: _loop(make(batch_size=1024, drop_last=False).train_dataloader()),
+    "A bare loop": lambda make: in_loop(make().train_dataloader()),
+    "`Trainer.fit`": lambda make: in_fit(make()),
+    "Evaluation": lambda make: in_loop(make().predict_dataloader()),
+    "`use_fast_dataloader=false`": lambda make: in_loop(make(use_fast_dataloader=False).train_dataloader()),
+    "`backend=dali`": lambda make: in_loop(make(backend="dali").train_dataloader()),
+    "20 ms of Python a batch": lambda make: in_loop(make().train_dataloader(), busy=True),
+    "Batches of 1": lambda make: in_loop(make(batch_size=1).train_dataloader()),
+    "Batches of 1,024": lambda make: in_loop(make(batch_size=1024, drop_last=False).train_dataloader()),
 }
 
 

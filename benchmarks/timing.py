@@ -17,7 +17,7 @@ import psutil
 _DRAIN_BATCHES, _DRAIN_SECONDS = 12, 0.2
 
 
-def _count(batch: Any) -> int:
+def sample_count(batch: Any) -> int:
     while not hasattr(batch, "shape"):
         batch = next(iter(batch.values())) if isinstance(batch, Mapping) else batch[0]
     return len(batch)
@@ -31,7 +31,7 @@ def _rate(batches: Iterator[Any], seconds: float) -> float:
         next(batches)
     samples, began = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
-        samples += _count(next(batches))
+        samples += sample_count(next(batches))
     return samples / elapsed
 
 

@@ -1,13 +1,14 @@
 """CIFAR-10 training: a crop with 4 pixels of padding, a mirror and normalisation, as float32 (128, 3, 32, 32)."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import datamodules
-from benchmarks.contenders import ours, stock
+from benchmarks.contenders import Ours, stock
 
 BATCH = 128
 
@@ -38,11 +39,11 @@ def in_torchvision(name: str, data: Path, *augmentations: Any) -> Iterator[Any]:
     return stock(dataset, BATCH)
 
 
-def _torchvision(data: Path, scratch: Path) -> Iterator[Any]:
+def cropped_in_torchvision(name: str, data: Path, scratch: Path) -> Iterator[Any]:
     from torchvision import transforms
 
-    return in_torchvision("cifar10", data, transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip())
+    return in_torchvision(name, data, transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip())
 
 
-OURS = {f"ours, cache {cache}": ours("cifar10", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
-PEERS = {"torchvision": _torchvision}
+OURS = {f"ours, cache {cache}": Ours("cifar10", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
+PEERS = {"torchvision": partial(cropped_in_torchvision, "cifar10")}

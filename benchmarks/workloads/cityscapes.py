@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.contenders import CORES, dali_batches, ours, stock, textured
+from benchmarks.contenders import CORES, Ours, dali_batches, stock, textured
 from datamodules.segmentation.cityscapes import CLASSES
 
 BATCH = 4
@@ -81,8 +81,8 @@ def _dali(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours(MODULE, "warm", **SETTINGS),
-    "ours, cache off": ours(MODULE, "off", **SETTINGS),
-    "ours, backend=dali": ours(MODULE, "off", backend="dali", **SETTINGS),
+    "ours, cache warm": Ours(MODULE, "warm", **SETTINGS),
+    "ours, cache off": Ours(MODULE, "off", **SETTINGS),
+    "ours, backend=dali": Ours(MODULE, "off", backend="dali", **SETTINGS),
 }
 PEERS = {"DALI": _dali, "torchvision": _torchvision}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.contenders import ours, stock, textured
+from benchmarks.contenders import Ours, stock, textured
 
 BATCH, CROP = 16, (384, 384)
 _SETTINGS = {"batch_size": BATCH, "crop_shape": CROP, "patches_per_image": 1, "annotations": "annotations.json"}
@@ -65,7 +65,7 @@ def _pycocotools(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours("mask_folder", "warm", **_SETTINGS),
-    "ours, cache off": ours("mask_folder", "off", **_SETTINGS),
+    "ours, cache warm": Ours("mask_folder", "warm", **_SETTINGS),
+    "ours, cache off": Ours("mask_folder", "off", **_SETTINGS),
 }
 PEERS = {"pycocotools": _pycocotools}

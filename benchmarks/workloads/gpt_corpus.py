@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from benchmarks.contenders import ours, stock
+from benchmarks.contenders import Ours, stock
 from benchmarks.workloads.gpt_hdf5 import BATCH, LENGTH, zipf_tokens
 
 _SETTINGS = {"batch_size": BATCH, "val_fraction": 0, "max_sequence_length": LENGTH, "token_dtype": "uint16"}
@@ -41,8 +41,8 @@ def _memory_map(data: Path, scratch: Path, **options: Any) -> Iterator[Any]:
 
 
 OURS = {
-    "ours": ours("gpt_hdf5", "off", **_SETTINGS),
-    "ours, backend=dali": ours("gpt_hdf5", "off", backend="dali", **_SETTINGS),
+    "ours": Ours("gpt_hdf5", "off", **_SETTINGS),
+    "ours, backend=dali": Ours("gpt_hdf5", "off", backend="dali", **_SETTINGS),
 }
 # Rows this cheap may cost more to send between processes than to read, so both ways are timed.
 PEERS = {

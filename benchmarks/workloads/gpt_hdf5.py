@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from benchmarks.contenders import ours, stock
+from benchmarks.contenders import Ours, stock
 
 BATCH, LENGTH, VOCABULARY = 64, 2048, 50_257
 _SETTINGS = {"batch_size": BATCH, "val_fraction": 0}
@@ -59,7 +59,7 @@ def _h5py(data: Path, scratch: Path, **options: Any) -> Iterator[Any]:
 
 
 OURS = {
-    "ours": ours("gpt_hdf5", "off", **_SETTINGS),
-    "ours, backend=dali": ours("gpt_hdf5", "off", backend="dali", **_SETTINGS),
+    "ours": Ours("gpt_hdf5", "off", **_SETTINGS),
+    "ours, backend=dali": Ours("gpt_hdf5", "off", backend="dali", **_SETTINGS),
 }
 PEERS = {"h5py": _h5py, "h5py, no workers": partial(_h5py, num_workers=0, persistent_workers=False)}

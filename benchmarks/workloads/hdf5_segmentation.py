@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import datamodules
-from benchmarks.contenders import ours, stock, textured
+from benchmarks.contenders import Ours, stock, textured
 from datamodules.segmentation.results.export import write_examples
 
 BATCH, SIDE = 64, 256
@@ -68,9 +68,9 @@ def _first_epochs(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours("hdf5_segmentation", "warm", **_SETTINGS),
-    "ours, cache off": ours("hdf5_segmentation", "off", **_SETTINGS),
+    "ours, cache warm": Ours("hdf5_segmentation", "warm", **_SETTINGS),
+    "ours, cache off": Ours("hdf5_segmentation", "off", **_SETTINGS),
     "ours, cache off, first epoch": _first_epochs,
-    "ours, backend=dali": ours("hdf5_segmentation", "warm", backend="dali", **_SETTINGS),
+    "ours, backend=dali": Ours("hdf5_segmentation", "warm", backend="dali", **_SETTINGS),
 }
 PEERS = {"DataLoader": _plain}

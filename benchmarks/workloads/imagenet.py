@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.contenders import CORES, dali_batches, endless, ours, stock, textured
+from benchmarks.contenders import CORES, Ours, dali_batches, endless, stock, textured
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD
 
 BATCH, SIZE, AREA, RATIO = 64, 224, (0.08, 1.0), (0.75, 1.25)
@@ -123,17 +123,48 @@ def _ffcv(data: Path, scratch: Path) -> Iterator[Any]:
     return endless(Loader(path, BATCH, CORES, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines))
 
 
+def _spdl(data: Path, scratch: Path) -> Iterator[Any]:
+    """Threads that each decode and resize through FFmpeg, whose filter also crops and mirrors."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    paths, random = sorted((data / "train").glob("*/*")), np.random.default_rng(0)
+    scale = 1 / (255 * torch.tensor(IMAGENET_STD))[:, None, None]
+    shift = -(torch.tensor(IMAGENET_MEAN) / torch.tensor(IMAGENET_STD))[:, None, None]
+
+    def samples() -> Iterator[tuple[str, str]]:
+        while True:
+            for number in random.permutation(len(paths)):
+                area, ratio = random.uniform(*AREA), np.exp(random.uniform(*np.log(RATIO)))
+                size = f"w='min(iw,sqrt(iw*ih*{area * ratio}))':h='min(ih,sqrt(iw*ih*{area / ratio}))'"
+                crop = f"crop={size}:x='(iw-ow)*{random.random()}':y='(ih-oh)*{random.random()}'"
+                mirror = "hflip," * int(random.integers(2))
+                yield str(paths[number]), f"{crop},scale={SIZE}:{SIZE}:flags=bilinear,{mirror}format=pix_fmts=rgb24"
+
+    def decode(sample: tuple[str, str]) -> Any:
+        return spdl.io.decode_packets(spdl.io.demux_image(sample[0]), filter_desc=sample[1])
+
+    def finish(frames: list[Any]) -> Any:
+        pixels = spdl.io.to_torch(spdl.io.convert_frames(frames)).permute(0, 3, 1, 2)
+        return [torch.empty(pixels.shape).copy_(pixels).mul_(scale).add_(shift)]
+
+    torch.set_num_threads(1)
+    stages = PipelineBuilder().add_source(samples()).pipe(decode, concurrency=CORES).aggregate(BATCH).pipe(finish)
+    pipeline = stages.add_sink(3).build(num_threads=CORES + 1)
+    with pipeline.auto_stop():
+        yield from pipeline.get_iterator()
+
+
 def _tenth_cached(data: Path, scratch: Path) -> Iterator[Any]:
     sizes = (Image.open(path).size for path in (data / "train").glob("*/*"))
-    return ours(MODULE, "warm", cache_size=sum(3 * w * h for w, h in sizes) // 10, **SETTINGS)(data, scratch)
+    return Ours(MODULE, "warm", cache_size=sum(3 * w * h for w, h in sizes) // 10, **SETTINGS)(data, scratch)
 
 
 OURS = {
-    "ours, cache warm": ours(MODULE, "warm", **SETTINGS),
-    "ours, cache off": ours(MODULE, "off", **SETTINGS),
+    "ours, cache warm": Ours(MODULE, "warm", **SETTINGS),
+    "ours, cache off": Ours(MODULE, "off", **SETTINGS),
     "ours, a tenth cached": _tenth_cached,
-    "ours, cache filling": ours(MODULE, "filling", **SETTINGS),
-    "ours, backend=dali": ours(MODULE, "off", backend="dali", **SETTINGS),
+    "ours, backend=dali": Ours(MODULE, "off", backend="dali", **SETTINGS),
 }
 PEERS = {
     "FFCV raw": _ffcv,
@@ -141,4 +172,5 @@ PEERS = {
     "torchvision": _torchvision,
     "Albumentations": _albumentations,
     "litdata": _litdata,
+    "SPDL": _spdl,
 }

@@ -12,7 +12,7 @@ import numpy as np
 import tifffile
 import torch
 
-from benchmarks.contenders import ours, stock, textured
+from benchmarks.contenders import Ours, stock, textured
 
 BATCH, SIDE, PATCH, PATCHES = 16, 5000, 512, 95
 _SETTINGS = {"batch_size": BATCH, "augment_data": "overhead", "val_fraction": 0}
@@ -57,8 +57,8 @@ def _plain(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours("inria", "warm", **_SETTINGS),
-    "ours, cache off": ours("inria", "off", **_SETTINGS),
-    "ours, backend=dali": ours("inria", "warm", backend="dali", **_SETTINGS),
+    "ours, cache warm": Ours("inria", "warm", **_SETTINGS),
+    "ours, cache off": Ours("inria", "off", **_SETTINGS),
+    "ours, backend=dali": Ours("inria", "warm", backend="dali", **_SETTINGS),
 }
 PEERS = {"DataLoader": _plain}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.contenders import ours
+from benchmarks.contenders import Ours
 from benchmarks.workloads.cifar10 import BATCH, in_torchvision
 
 
@@ -18,5 +18,5 @@ def generate(folder: Path) -> None:
         (folder / f"{half}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, count) + labels.tobytes())
 
 
-OURS = {f"ours, cache {cache}": ours("mnist", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
+OURS = {f"ours, cache {cache}": Ours("mnist", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
 PEERS = {"torchvision": lambda data, scratch: in_torchvision("mnist", data)}

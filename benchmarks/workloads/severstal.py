@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.contenders import ours, stock, textured
+from benchmarks.contenders import Ours, stock, textured
 
 BATCH, HEIGHT, WIDTH = 16, 256, 1600
 _SETTINGS = {"batch_size": BATCH, "train_test_split": 1, "color_jitter": 0}
@@ -56,8 +56,8 @@ def _plain(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours("severstal", "warm", **_SETTINGS),
-    "ours, cache off": ours("severstal", "off", **_SETTINGS),
-    "ours, backend=dali": ours("severstal", "warm", backend="dali", **_SETTINGS),
+    "ours, cache warm": Ours("severstal", "warm", **_SETTINGS),
+    "ours, cache off": Ours("severstal", "off", **_SETTINGS),
+    "ours, backend=dali": Ours("severstal", "warm", backend="dali", **_SETTINGS),
 }
 PEERS = {"DataLoader": _plain}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders import CORES, dali_batches, ours, stock
+from benchmarks.contenders import CORES, Ours, dali_batches, stock
 from benchmarks.workloads.imagenet import generate
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD
 
@@ -98,8 +98,8 @@ def _dali(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours("simclr", "warm", **_SETTINGS),
-    "ours, cache off": ours("simclr", "off", **_SETTINGS),
-    "ours, backend=dali": ours("simclr", "off", backend="dali", **_SETTINGS),
+    "ours, cache warm": Ours("simclr", "warm", **_SETTINGS),
+    "ours, cache off": Ours("simclr", "off", **_SETTINGS),
+    "ours, backend=dali": Ours("simclr", "off", backend="dali", **_SETTINGS),
 }
 PEERS = {"DALI": _dali, "torchvision": _torchvision, "Albumentations": _albumentations, "lightly": _lightly}

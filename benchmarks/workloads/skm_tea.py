@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import torch
 
-from benchmarks.contenders import ours, stock
+from benchmarks.contenders import Ours, stock
 
 SHAPE = (512, 512, 160)
 _SETTINGS = {"batch_size": 1, "augment_data": False}
@@ -56,8 +56,8 @@ def _plain(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours("skm_tea", "warm", **_SETTINGS),
-    "ours, cache off": ours("skm_tea", "off", **_SETTINGS),
-    "ours, backend=dali": ours("skm_tea", "warm", backend="dali", **_SETTINGS),
+    "ours, cache warm": Ours("skm_tea", "warm", **_SETTINGS),
+    "ours, cache off": Ours("skm_tea", "off", **_SETTINGS),
+    "ours, backend=dali": Ours("skm_tea", "warm", backend="dali", **_SETTINGS),
 }
 PEERS = {"DataLoader": _plain}

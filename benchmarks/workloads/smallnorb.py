@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from benchmarks.contenders import ours, stock
+from benchmarks.contenders import Ours, stock
 from datamodules.classification.norb_format import read_matrix, write_matrix
 
 BATCH, COUNT = 128, 24_300
@@ -43,5 +43,5 @@ def _plain(data: Path, scratch: Path) -> Iterator[Any]:
     return stock(_Plain(data), BATCH)
 
 
-OURS = {f"ours, cache {cache}": ours("smallnorb", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
+OURS = {f"ours, cache {cache}": Ours("smallnorb", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
 PEERS = {"plain Dataset": _plain}

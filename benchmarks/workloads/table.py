@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from benchmarks.contenders import ours, stock
+from benchmarks.contenders import Ours, stock
 from benchmarks.workloads import imagenet
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD
 
@@ -49,5 +49,5 @@ def _torchvision(data: Path, scratch: Path) -> Iterator[Any]:
     return stock(_Rows(data), BATCH)
 
 
-OURS = {f"ours, cache {cache}": ours("table", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
+OURS = {f"ours, cache {cache}": Ours("table", cache, batch_size=BATCH, val_fraction=0) for cache in ("warm", "off")}
 PEERS = {"torchvision": _torchvision}

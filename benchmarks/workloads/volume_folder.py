@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.contenders import CORES, endless, ours
+from benchmarks.contenders import CORES, Ours, endless
 
 BATCH, PATCH, WINDOW = 4, (96, 96, 96), (-175, 250)
 _SETTINGS = {
@@ -71,7 +71,7 @@ def _monai(data: Path, scratch: Path, *, threads: bool) -> Iterator[Any]:
 
 
 OURS = {
-    "ours, cache warm": ours("volume_folder", "warm", **_SETTINGS),
-    "ours, backend=dali": ours("volume_folder", "warm", backend="dali", **_SETTINGS),
+    "ours, cache warm": Ours("volume_folder", "warm", **_SETTINGS),
+    "ours, backend=dali": Ours("volume_folder", "warm", backend="dali", **_SETTINGS),
 }
 PEERS = {"MONAI, threads": partial(_monai, threads=True), "MONAI, processes": partial(_monai, threads=False)}
