@@ -18,7 +18,7 @@ import datamodules
 from benchmarks.contenders import Idle, endless, quiet_trainer, textured, warmed
 from benchmarks.timing import sample_count
 
-_SECONDS, _LEAD = 2.0, 0.7
+_SECONDS, _LEAD = 1.5, 0.5
 
 
 class _Clock:
