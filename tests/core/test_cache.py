@@ -13,7 +13,8 @@ import pytest
 
 from datamodules.classification import ImageFolderDataModule
 from datamodules.core.cache import memory, shard, writer
-from datamodules.core.storage import storage
+from datamodules.core.storage import router, storage
+from datamodules.core.storage.many import Contents
 from datamodules.errors import ConfigError, DataError
 from tests.support import same, smooth_picture, write_photographs
 
@@ -42,6 +43,7 @@ def decodes(monkeypatch):
         return original(path, *part, **options)
 
     monkeypatch.setattr(storage, "read", read)
+    monkeypatch.setattr(router, "read_local", lambda *_: Contents.of([]))  # So that every file goes through `read`.
     return paths
 
 

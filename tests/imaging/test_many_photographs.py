@@ -1,12 +1,17 @@
 """Reading many photographs at once gives what reading them one by one does."""
 
 import io
+import os
 import random
 
 import numpy as np
+import psutil
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
+from datamodules.core.manifest.strings import Strings
+from datamodules.core.storage import storage
+from datamodules.core.storage.many import read_local
 from datamodules.errors import DataError
 from datamodules.imaging.decode import Decoder, jpeg_header
 from datamodules.imaging.decode.jpeg import Jpeg
@@ -45,7 +50,7 @@ def test_every_kind_of_file_is_read_as_pillow_reads_it(tmp_path, caplog):
     contents = random.Random(0).sample(plain + others, len(plain + others))
     for number, content in enumerate(contents):
         (tmp_path / str(number)).write_bytes(content)
-    jpegs, found = DECODER.photographs([str(tmp_path / str(number)) for number in range(len(contents))], 1 << 30)
+    jpegs, found = DECODER.photographs(Strings(tmp_path / str(number) for number in range(len(contents))), 1 << 26)
     for row, content in enumerate(contents):
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
         assert (row in found) == (content in others)
@@ -55,14 +60,27 @@ def test_every_kind_of_file_is_read_as_pillow_reads_it(tmp_path, caplog):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_reading_stops_at_the_bound_on_bytes(tmp_path, kind):
-    (path := tmp_path / "one").write_bytes(content := encoded(smooth_picture(0, 32, 32), kind))
+    (path := tmp_path / f"one.{kind}").write_bytes(content := encoded(Image.new("RGB", (32, 32)), kind))
     each = len(content) if kind == "JPEG" else 32 * 32 * 3
-    assert len(DECODER.photographs([str(path)] * 500, 100 * each).jpegs.files) == 100
+    assert len(DECODER.photographs(Strings([path] * 500), 100 * each).jpegs.headers) == 100
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(DataError, match=r"gone\.jpg: No such file"):
-        DECODER.photographs([str(tmp_path / "gone.jpg")], 1)
+        DECODER.photographs(Strings([tmp_path / "gone.jpg"]), 1)
+
+
+def test_many_files_are_read_up_to_one_that_fails_and_none_is_left_open(tmp_path):
+    contents = [bytes([number]) * (number + 1) for number in range(40)]
+    for number, content in enumerate(contents):
+        (tmp_path / str(number)).write_bytes(content)
+    paths, before = [tmp_path / str(number) for number in range(40)], psutil.Process().num_fds()
+    os.mkfifo(tmp_path / "pipe")
+    for bad in ("gone", "", "pipe"):
+        found = read_local(Strings([*paths[:25], tmp_path / bad, *paths]).packed, 1000)
+        assert [found.file(number) for number in range(len(found.lengths))] == contents[:25]
+    assert psutil.Process().num_fds() == before
+    assert storage.read_many(Strings(paths[30:]).packed, 10).file(0) == contents[30]
 
 
 def test_a_header_that_is_cut_or_garbled_is_never_read_past_its_end(monkeypatch):

@@ -5,6 +5,7 @@ from PIL import Image
 from torchvision import transforms as T
 
 import datamodules
+from datamodules.core.manifest.strings import Strings
 from datamodules.core.storage import storage
 from tests.support import smooth_picture
 
@@ -61,11 +62,11 @@ def test_byols_views_differ_as_listed(copies):
 
 
 def test_dino_makes_ten_views_of_one_decode_and_draws_them_side_by_side(copies, monkeypatch):
-    reads, read = [], storage.read
+    reads, read = [], storage.read_many
     module = datamodules.create("dino", data_dir=copies, use_worker_cache=False)
     first = module.records("train").locations[0]
     assert module.train_dataset[1]  # The few files that give the dataset's depth have now been read.
-    monkeypatch.setattr(storage, "read", lambda path, *span: reads.append(str(path)) or read(path, *span))
+    monkeypatch.setattr(storage, "read_many", lambda paths, most: reads.extend(Strings(paths)) or read(paths, most))
     assert [view.shape[1] for view in module.train_dataset[0].views] == [224] * 2 + [96] * 8
     assert (module.copies, reads) == (10, [first])
     assert sum(len(panel.images) for panel in module.show(count=2).axes) == 20

@@ -6,6 +6,19 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.core.runtime.jit import brief
+
+
+@brief
+def _gather(packed: NDArray[np.uint8], ends: NDArray[np.int64], rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+    chosen, at = np.zeros((ends[rows + 1] - ends[rows]).sum() + 1, np.uint8), 0
+    for row in rows:
+        string = packed[ends[row] : ends[row + 1]]
+        for number in range(len(string)):
+            chosen[at + number] = string[number]
+        at += len(string)
+    return chosen
+
 
 class Strings:
     """Many strings in two arrays: small, and never copied by a forked worker as a list's objects are."""
@@ -32,8 +45,4 @@ class Strings:
         return iter(os.fsdecode(self.packed).split("\0")[1:-1])
 
     def take(self, rows: NDArray[np.int64]) -> "Strings":
-        if 16 * len(rows) < len(self) or (np.diff(rows) <= 0).any():
-            return Strings(map(self.__getitem__, rows.tolist()))
-        chosen = np.zeros(len(self) + 1, np.bool_)
-        chosen[0] = chosen[rows + 1] = True
-        return Strings(np.frombuffer(self.packed, np.uint8)[chosen.repeat(np.diff(self._ends, prepend=-1))].tobytes())
+        return Strings(_gather(np.frombuffer(self.packed, np.uint8), self._ends, rows).tobytes())

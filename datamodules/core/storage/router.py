@@ -24,6 +24,7 @@ from datamodules.core.storage.containers.opener import Opener, local_span, scann
 from datamodules.core.storage.containers.saved import Index, Saved, probe
 from datamodules.core.storage.held import Held
 from datamodules.core.storage.local import LocalStorage
+from datamodules.core.storage.many import Contents, read_local
 from datamodules.core.storage.ranges import RangeFile, Read
 from datamodules.core.storage.remote import AROUND_MEMBERS, AROUND_RANGES, Remote, concurrently
 from datamodules.core.storage.scratch import progress_bar
@@ -209,6 +210,24 @@ class Router(Storage):
         if inside := self._split(path):
             return inside[0].read(inside[1], start, length)
         return self._remote.read(path, start, length) if is_url(path) else self._local.read(path, start, length)
+
+    def read_many(self, paths: bytes, most: int) -> Contents:
+        """The first of `paths`, each between two zero bytes, that hold about `most` bytes.
+
+        There is at least one, so only the first can raise `OSError`.
+        """
+        if not self.held and len((contents := read_local(paths, most)).lengths):
+            return contents
+        first, *others = os.fsdecode(paths[1:-1]).split("\0")
+        files = [self.read(first)]
+        size = len(files[0])
+        with suppress(OSError):
+            for path in others:
+                if size >= most:
+                    break
+                files.append(self.read(path))
+                size += len(files[-1])
+        return Contents.of(files)
 
     def read_small(self, path: str, most: int) -> bytes | None:
         """A whole file, unless it has over `most` bytes."""

@@ -1,9 +1,7 @@
 """Picture files to arrays, on the host, under both backends. Content decides the format, never the file's name."""
 
 import io
-import itertools
-import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, BinaryIO, NamedTuple
@@ -12,11 +10,13 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageMode, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
+from datamodules.core.manifest.strings import Strings
 from datamodules.core.storage import storage
+from datamodules.core.storage.many import Contents
 from datamodules.errors import DataError, reading
 from datamodules.imaging.decode.bands import PixelFormat, missing_values, storage_type
 from datamodules.imaging.decode.jpeg import Jpeg, Jpegs, TurnedJpeg
-from datamodules.imaging.decode.jpeg_header import CHANNELS, CUT, HEIGHT, TURNED, WIDTH, read_headers
+from datamodules.imaging.decode.jpeg_header import CHANNELS, CUT, HEIGHT, TURNED, WIDTH, not_plain
 from datamodules.imaging.decode.orientation import SIDEWAYS, upright
 from datamodules.imaging.decode.png import GREY, RGB, decode_plain, png_header
 from datamodules.imaging.decode.tiff import TIFF_STARTS, Tiff
@@ -28,7 +28,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVI
 _AS_STORED = ("L", "LA", "RGB", "RGBA", "I", "I;16", "I;16B", "F")
 _TWELVE_BITS = 1 << 12
 _JPEG_START = b"\xff\xd8"
-_AT_A_TURN, _TINY_BYTES, _TINY_SECONDS = 64, 13_000, 200e-6
+_TINY_BYTES, _USUAL_GROWTH = 4_000, 4
 
 Rgba = tuple[int, int, int, int]
 Palette = tuple[Rgba, ...]
@@ -160,49 +160,32 @@ class Decoder:
         """8-bit RGB, or an error if that would lose bands or depth. A grey or RGB JPEG is not yet decoded."""
         with reading(path):
             data = storage.read(path)
-        return self._jpeg(self._jpegs([data], [path]), 0) if data.startswith(_JPEG_START) else self._rgb(data, path)
+        return self._photograph(self._jpegs(Contents.of([data]), [path]), 0)
 
-    def photographs(self, paths: Iterable[str], most: int) -> ManyPhotographs:
-        """The same for the first files that together hold `most` bytes, with next to no Python for a plain JPEG."""
-        files: list[bytes] = []
-        names: list[str] = []
+    def photographs(self, paths: Strings, most: int) -> ManyPhotographs:
+        """The same for the first files that hold about `most` bytes, with next to no Python for a plain JPEG."""
+        # Other formats are decoded at once, and grow by it.
+        to_read = most if paths[0].lower().endswith((".jpg", ".jpeg")) else most // _USUAL_GROWTH
+        with reading(paths[0]):
+            jpegs = self._jpegs(storage.read_many(paths.packed, to_read), paths)
         others: dict[int, Pixels | Lazy] = {}
-        paths, weight, tiny = iter(paths), 0, False
-        while weight < most and (some := list(itertools.islice(paths, _AT_A_TURN if tiny else 1))):
-            with turn_if(tiny):
-                began, before = time.perf_counter(), weight
-                for path in some:
-                    try:
-                        data = storage.read(path)
-                    except Exception:
-                        with reading(path):
-                            raise
-                    if data.startswith(_JPEG_START):
-                        weight += len(data)
-                    else:
-                        others[len(files)] = pixels = self._rgb(data, path)
-                        data, weight = b"", weight + pixels.nbytes
-                    files.append(data)
-                    if weight >= most:
-                        break
-                # On slow storage, other threads must go on reading.
-                quick = time.perf_counter() - began < len(some) * _TINY_SECONDS
-                tiny = quick and weight - before < len(some) * _TINY_BYTES
-            names += some
-        jpegs = self._jpegs(files, names)
-        headers = jpegs.headers
-        plain = (headers[:, CHANNELS] | 2 == 3) & (headers[:, TURNED] + headers[:, CUT] == 0)
-        areas = headers[:, HEIGHT] * headers[:, WIDTH]
-        for row in np.flatnonzero(~plain | (areas == 0) | (areas > self.max_pixels)).tolist():
-            if row not in others:
-                others[row] = self._jpeg(jpegs, row)
+        rows = not_plain(jpegs.headers, self.max_pixels).tolist()
+        with turn_if(bool(rows) and jpegs.files.lengths.max() < _TINY_BYTES):
+            for row in rows:
+                others[row] = picture = self._photograph(jpegs, row)
+                if isinstance(picture, np.ndarray) and (most := most - picture.nbytes) <= 0:
+                    jpegs.headers = jpegs.headers[: row + 1]
+                    break
         return ManyPhotographs(jpegs, others)
 
-    def _jpegs(self, files: Sequence[bytes], paths: Sequence[str]) -> Jpegs:
-        return Jpegs(files, read_headers(files), paths, partial(self._any_rgb, turn=False))
+    def _jpegs(self, files: Contents, paths: Strings | list[str]) -> Jpegs:
+        return Jpegs(files, paths, partial(self._any_rgb, turn=False))
 
-    def _jpeg(self, jpegs: Jpegs, row: int) -> Pixels | Lazy:
-        data, path, header, jpeg = jpegs.files[row], jpegs.paths[row], jpegs.headers[row].tolist(), Jpeg(jpegs, row)
+    def _photograph(self, jpegs: Jpegs, row: int) -> Pixels | Lazy:
+        data, path = jpegs.files.file(row), jpegs.paths[row]
+        if not data.startswith(_JPEG_START):
+            return self._rgb(data, path)
+        header, jpeg = jpegs.headers[row].tolist(), Jpeg(jpegs, row)
         if header[HEIGHT]:
             self.check_size(header[HEIGHT], header[WIDTH], path)
             if header[CUT]:

@@ -1,15 +1,17 @@
 """Ordinary JPEG photographs, kept encoded until their crop is known."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from simplejpeg import decode_jpeg
 
 from datamodules.core.cache.shard import ALIGNMENT
+from datamodules.core.manifest.strings import Strings
 from datamodules.core.runtime.jit import brief, kernel
 from datamodules.core.runtime.libc import memcpy
+from datamodules.core.storage.many import Contents
 from datamodules.errors import DataError
-from datamodules.imaging.decode.jpeg_header import ADDRESS, HEIGHT, HEIGHT_AT, LENGTH, WIDTH, Bytes, Ints
+from datamodules.imaging.decode.jpeg_header import ADDRESS, HEIGHT, HEIGHT_AT, LENGTH, WIDTH, Bytes, Ints, read_headers
 from datamodules.imaging.decode.orientation import SIDEWAYS, upright
 from datamodules.imaging.decode.turns import turn_if
 from datamodules.imaging.source import Box, Pixels
@@ -83,11 +85,12 @@ class Jpegs:
     `fallback` decodes a file where TurboJPEG has a harmless complaint.
     """
 
-    def __init__(
-        self, files: Sequence[bytes], headers: Ints, paths: Sequence[str], fallback: Callable[[bytes, str], Pixels]
-    ) -> None:
-        self.files, self.headers, self.paths, self.fallback = files, headers, paths, fallback
-        self.sizes = headers[:, HEIGHT : WIDTH + 1]
+    def __init__(self, files: Contents, paths: Strings | list[str], fallback: Callable[[bytes, str], Pixels]) -> None:
+        self.files, self.headers, self.paths, self.fallback = files, read_headers(files), paths, fallback
+
+    @property
+    def sizes(self) -> Ints:
+        return self.headers[:, HEIGHT : WIDTH + 1]
 
     def decode(
         self,
@@ -128,7 +131,7 @@ class Jpeg:
 
     def __init__(self, jpegs: Jpegs, row: int) -> None:
         self._jpegs, self._row = jpegs, row
-        self.data, self.shape = jpegs.files[row], (*jpegs.sizes[row].tolist(), 3)
+        self.data, self.shape = jpegs.files.file(row), (*jpegs.sizes[row].tolist(), 3)
 
     def decode(self, box: Box) -> tuple[Pixels, int, int]:
         pixels = self._decode(box[2], FULL, strict=True)

@@ -1,14 +1,11 @@
 """What JPEG files' headers say, for many files in one call without the GIL."""
 
-import ctypes
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 from numba import carray
 from numpy.typing import NDArray
 
-from datamodules.core.runtime.jit import kernel, pointer
+from datamodules.core.runtime.jit import brief, kernel, pointer
+from datamodules.core.storage.many import Contents
 
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
@@ -18,7 +15,7 @@ ADDRESS, LENGTH, HEIGHT, WIDTH, CHANNELS, HEIGHT_AT, TURNED, CUT = range(8)
 `HEIGHT` is 0 for a file that is not an 8-bit Huffman JPEG with tidy segments. `HEIGHT_AT` is where the file states
 its height, if rows are stored top to bottom in one scan, else 0. `TURNED` says that it may have an orientation.
 """
-_BASELINE, _EXTENDED, _PROGRESSIVE, _END, _SCAN, _APP1 = 0xC0, 0xC1, 0xC2, 0xD9, 0xDA, 0xE1
+_BASELINE, _EXTENDED, _PROGRESSIVE, _START, _END, _SCAN, _APP1 = 0xC0, 0xC1, 0xC2, 0xD8, 0xD9, 0xDA, 0xE1
 _BIG_ENDIAN_TAG, _LITTLE_ENDIAN_TAG, _XMP_TAG = tuple(b"\x01\x12\0"), tuple(b"\x12\x01"), tuple(b"tiff:Orientation")
 _ONE_VALUE = tuple(b"\0\x01\0\0\0")
 _QUOTE, _ZERO = ord('"'), ord("0")
@@ -61,6 +58,8 @@ def _word(data: Bytes, at: int) -> int:
 
 @kernel
 def _parse(data: Bytes, header: Ints) -> None:
+    if len(data) < 2 or data[0] != 0xFF or data[1] != _START:
+        return
     at, frame = 2, 0
     while at + 4 < len(data) and data[at] == 0xFF:
         marker, stop = data[at + 1], at + 2 + _word(data, at + 2)
@@ -90,9 +89,15 @@ def _parse_all(addresses: Ints, lengths: Ints) -> Ints:
     return headers
 
 
-def read_headers(files: Sequence[bytes]) -> Ints:
-    """A row for each file's content, whose `ADDRESS` is valid as long as that lives."""
-    addresses: Any = (ctypes.c_char_p * len(files))()
-    addresses[:] = files
-    headers: Ints = _parse_all(np.frombuffer(addresses, np.int64), np.fromiter(map(len, files), np.int64, len(files)))
+@brief
+def not_plain(headers: Ints, most_pixels: int) -> Ints:
+    """The rows of all but whole, upright, grey or colour JPEGs of up to `most_pixels`."""
+    areas = headers[:, HEIGHT] * headers[:, WIDTH]
+    plain = (headers[:, CHANNELS] | 2 == 3) & (headers[:, TURNED] + headers[:, CUT] == 0)
+    return np.flatnonzero(~plain | (areas == 0) | (areas > most_pixels))
+
+
+def read_headers(files: Contents) -> Ints:
+    """A row for each file, whose `ADDRESS` is valid as long as `files` lives."""
+    headers: Ints = _parse_all(files.addresses, files.lengths)
     return headers

@@ -71,4 +71,4 @@ class Photographs(FileSource):
     def read_many(self, records: NDArray[np.int64], most: int) -> ManyPhotographs | None:
         if not self.photographs or type(self).read is not Photographs.read:
             return None
-        return self._decoder.photographs(map(self._columns[0].__getitem__, records.tolist()), most)
+        return self._decoder.photographs(self._columns[0].take(records), most)

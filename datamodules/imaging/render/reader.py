@@ -99,7 +99,7 @@ class Reader:
             if many is None:
                 count, held = self._hold(known, rows, start)
             else:
-                count, held = len(many[0].files), self._hold_many(known, rows, start, *many)
+                count, held = len(many[0].headers), self._hold_many(known, rows, start, *many)
             stop = rows.item(count - 1) + 1 if count < len(rows) else len(indices)
             group = Group(known, slice(start, stop), first_row, held, many and many[0], read)
             if len(rows := rows[:count][missing[rows[:count]]]):
@@ -151,7 +151,7 @@ class Reader:
     def _hold_many(
         self, known: Rows, rows: Ints, start: int, jpegs: Jpegs, others: dict[int, Any]
     ) -> dict[int, Record]:
-        rows = rows[: len(jpegs.files)]
+        rows = rows[: len(jpegs.headers)]
         known.jpeg_rows[rows] = np.arange(len(rows))
         known.planes[IMAGE, rows, HEIGHT : WIDTH + 1], known.planes[IMAGE, rows, CHANNELS] = jpegs.sizes, 3
         rows = rows[list(others)]
