@@ -124,7 +124,7 @@ def _ffcv(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 def _spdl(data: Path, scratch: Path) -> Iterator[Any]:
-    """Threads that each decode and resize through FFmpeg, whose filter also crops and mirrors."""
+    """Threads that each decode and resize through FFmpeg, whose filter also crops and mirrors. It needs FFmpeg's libraries."""
     import spdl.io
     from spdl.pipeline import PipelineBuilder
 
@@ -150,7 +150,7 @@ def _spdl(data: Path, scratch: Path) -> Iterator[Any]:
 
     torch.set_num_threads(1)
     stages = PipelineBuilder().add_source(samples()).pipe(decode, concurrency=CORES).aggregate(BATCH).pipe(finish)
-    pipeline = stages.add_sink(3).build(num_threads=CORES + 1)
+    pipeline = stages.add_sink(3).build(num_threads=CORES + 1, max_failures=0)
     with pipeline.auto_stop():
         yield from pipeline.get_iterator()
 

@@ -15,6 +15,7 @@ from datamodules.core.cache.direct import aligned
 from datamodules.core.cache.reads import Fetched
 from datamodules.core.cache.shard import ENTRY, Entries
 from datamodules.core.runtime.buffers import BufferPool
+from datamodules.core.workers.pool import about_to_wait
 from datamodules.errors import DataError
 from datamodules.imaging.augment.plan import Plan
 from datamodules.imaging.decode.jpeg import Jpeg, Jpegs
@@ -183,6 +184,8 @@ class Group:
         """Wait for rows from disk. Returns those that were damaged or too slow, now read from the source instead."""
         assert self._known.cache is not None
         pace, began, failed = self._known.cache.pace, time.perf_counter(), rows
+        if not read.done():
+            about_to_wait()
         with suppress(TimeoutError):
             fetched = read.result(pace.patience(len(rows)))
             self.planes[:, rows, ADDRESS], failed = fetched.addresses.T, rows[fetched.failed]
