@@ -124,7 +124,7 @@ def _ffcv(data: Path, scratch: Path) -> Iterator[Any]:
 
 
 def _spdl(data: Path, scratch: Path) -> Iterator[Any]:
-    """Threads that each decode and resize through FFmpeg, whose filter also crops and mirrors. It needs FFmpeg's libraries."""
+    """Threads that each decode, crop, resize and mirror through FFmpeg, whose libraries must be installed."""
     import spdl.io
     from spdl.pipeline import PipelineBuilder
 
