@@ -6,6 +6,11 @@ from typing import Any
 from datamodules.core.loader.state import Cursor
 
 
+def _start(epoch: int, last: Cursor) -> Cursor:
+    """The beginning of an epoch. It keeps a mixture's layout, which says how far each source has come."""
+    return Cursor(epoch, seed=last.seed, layout=last.layout if last.layout and last.layout.mixture else None)
+
+
 @dataclass(eq=False)
 class Passes:
     """What all the training loaders of one module share, so that a new loader goes on where the last one was."""
@@ -91,7 +96,7 @@ class Round:
     def following(self) -> "Round":
         """The next round. Batches that were fetched in a round that trained on none use up no epoch."""
         lasts = map(self.last, range(len(self.starts))) if self.has_trained else self.starts
-        starts = [Cursor(last.next_epoch(), seed=last.seed) for last in lasts]
+        starts = [_start(last.next_epoch(), last) for last in lasts]
         return Round(starts, splits=self.splits, is_partial=self.is_partial)
 
     def to_state(self, *, may_go_on: bool) -> dict[str, Any]:
@@ -118,7 +123,7 @@ class Round:
     def from_state(cls, state: dict[str, Any]) -> "Round":
         cursors = [Cursor.from_state(loader) for loader in state["loaders"]]
         return cls(
-            [Cursor(epoch, seed=cursor.seed) for epoch, cursor in zip(state["first_epochs"], cursors, strict=True)],
+            [_start(epoch, cursor) for epoch, cursor in zip(state["first_epochs"], cursors, strict=True)],
             state["consumed"],
             list(state["earlier"]),
             state["ended"] and bool(state["consumed"]),
