@@ -86,7 +86,11 @@ def ours(data_dir, **fields):
 
 
 def slow_opens(start):
+    opens = itertools.count(1)
+
     def delayed(*arguments, **options):
+        if next(opens) == 1000:  # A reader that went round this would seem unaffected.
+            print("(opens are being delayed)", file=sys.stderr)
         time.sleep(OPEN_SECONDS)
         return builtins.open(*arguments, **options)
 
@@ -97,12 +101,12 @@ def slow_opens(start):
     return patched
 
 
-def peers(url):
+def peers(url, workers):
     import datasets
     import litdata
     import webdataset
 
-    options = {"batch_size": imagenet.BATCH, "num_workers": CORES, "persistent_workers": True}
+    options = {"batch_size": imagenet.BATCH, "num_workers": workers, "persistent_workers": True}
 
     def with_webdataset(cache):
         shards = webdataset.WebDataset(
@@ -145,7 +149,7 @@ def measure(name, start, epochs, url):
         getattr(loader, "close", lambda: None)()
 
 
-def run(folder, chosen):
+def run(folder, chosen, workers):
     command = [sys.executable, "-m", "tests.storage.server", str(folder), str(LATENCY)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -154,15 +158,17 @@ def run(folder, chosen):
             local = {"files": "files", "zip": "deflated.zip", "tars": "tars", "Parquet": "parquet"}
             contenders = {f"local {name}": ours(folder / path, use_worker_cache=False) for name, path in local.items()}
             contenders["local files, 5 ms opens"] = slow_opens(contenders["local files"])
+            contenders["ours, local tars, cached"] = ours(folder / "tars")
             contenders |= {"ours, S3": ours("s3://tars"), "ours, S3, no index": ours("s3://unindexed")}
-            contenders |= {"ours, HTTP": ours(f"{url}/tars"), **peers(url)}
+            contenders |= {"ours, HTTP": ours(f"{url}/tars"), **peers(url, workers)}
             warm = ours(folder / "files", use_worker_cache=False, num_workers=0)(None)
             next(iter(warm))  # Kernels are compiled before the clock starts.
             warm.close()
+            assert "obstore" not in sys.modules, "A fork would then fetch through a helper, as a user's run does not."
             print(f"{'':<23}Requests: epoch 1   later  Images/s in each epoch", flush=True)
             for name, start in contenders.items():
                 if not chosen or any(word in name for word in chosen):
-                    arguments = name, start, 4 if name.startswith("ours") else 2, url
+                    arguments = name, start, 8 if name.startswith("ours") else 2, url
                     process = multiprocessing.get_context("fork").Process(target=measure, args=arguments)
                     process.start(), process.join()
         finally:
@@ -177,14 +183,16 @@ if __name__ == "__main__":
     os.environ.update(
         HF_ENDPOINT="http://127.0.0.1:9", HF_UPDATE_DOWNLOAD_COUNTS="0", LITDATA_DISABLE_VERSION_CHECK="1"
     )
+    os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
     logging.disable(logging.INFO)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("only", nargs="*", help="measure the rows whose names have one of these words")
     parser.add_argument("--photographs", type=Path, help="a folder of JPEGs to write, in place of generated ones")
     parser.add_argument("--count", type=int, default=6000, help="how many samples to write")
+    parser.add_argument("--workers", type=int, default=CORES, help="for each of the peers")
     given = parser.parse_args()
     if (place := given.folder.absolute()).exists():
-        run(place, given.only)
+        run(place, given.only, given.workers)
     else:
         prepare(place, given.photographs, given.count)

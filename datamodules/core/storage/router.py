@@ -56,6 +56,9 @@ class Router(Storage):
 
     def _split(self, path: str) -> tuple[Container, str] | None:
         """The innermost container on a path, and the name within it."""
+        folder, _, name = path.rpartition("/")
+        if (container := self._containers.get(folder)) is not None:  # As for every sample of a shard.
+            return container, name
         inside = None
         for found in ON_THE_WAY.finditer(path):
             prefix = path[: found.end()]
