@@ -7,6 +7,7 @@ library is imported before that.
 
 import argparse
 import builtins
+import importlib
 import io
 import itertools
 import logging
@@ -134,6 +135,8 @@ def requests_so_far(url):
 
 
 def measure(name, start, epochs, url):
+    if name.startswith("ours"):
+        importlib.import_module("obstore.store")  # Only now, since it does not survive a fork.
     with tempfile.TemporaryDirectory() as cache:
         rates, requests = [], [requests_so_far(url)]
         began = time.perf_counter()
@@ -159,11 +162,11 @@ def run(folder, chosen, workers):
             contenders = {f"local {name}": ours(folder / path, use_worker_cache=False) for name, path in local.items()}
             contenders["local files, 5 ms opens"] = slow_opens(contenders["local files"])
             contenders["ours, local tars, cached"] = ours(folder / "tars")
-            contenders |= {"ours, S3": ours("s3://tars"), "ours, S3, no index": ours("s3://unindexed")}
+            contenders |= {"ours, S3, index": ours("s3://tars"), "ours, S3, no index": ours("s3://unindexed")}
             contenders |= {"ours, HTTP": ours(f"{url}/tars"), **peers(url, workers)}
-            warm = ours(folder / "files", use_worker_cache=False, num_workers=0)(None)
-            next(iter(warm))  # Kernels are compiled before the clock starts.
-            warm.close()
+            with tempfile.TemporaryDirectory() as cache:  # Kernels are compiled before the clock starts.
+                warm = ours(folder / "files", num_workers=0, overfit_num_batches=1)(cache)
+                list(warm), warm.close(), list(warm), warm.close()
             assert "obstore" not in sys.modules, "A fork would then fetch through a helper, as a user's run does not."
             print(f"{'':<23}Requests: epoch 1   later  Images/s in each epoch", flush=True)
             for name, start in contenders.items():
