@@ -1,66 +1,78 @@
-"""Running pure Python on several cores, which threads cannot do."""
+"""Running pure Python on several cores, which threads cannot do.
+
+`multiprocessing` is not used for this. Its children close stdin and flush stdout, and hang if another thread held those
+at the fork, and a daemon process may have none. These touch nothing but their pipe, and end when it closes.
+"""
 
 import gc
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from typing import Any, NoReturn
 
 Work = Callable[[Any], Any]
-_work: Work
-
-
-def _start(work: Work) -> None:
-    global _work
-    _work = work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """An orphan would keep the store's locks, which it has inherited."""
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
-
-
-def _run(argument: Any) -> Any:
-    return _work(argument)
-
-
-@contextmanager
-def _frozen() -> Iterator[None]:
-    """Hides what exists from the collector, which would copy all its pages, and in a child release its locks."""
-    was_frozen = gc.get_freeze_count()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        if not was_frozen:
-            gc.unfreeze()
+_FORKING = threading.Lock()  # Or two children could hold each other's pipes open.
 
 
 @contextmanager
 def in_processes(work: Work, count: int) -> Iterator[Work]:
     """A stand-in for `work` that many threads may call. Whatever the processes cannot do is done on the thread.
 
-    They are forked, since a new interpreter takes seconds to import torch. So `work` must need no thread pool.
+    They are forked, since a new interpreter takes seconds to import torch. So `work` must need no lock or thread pool.
     """
-    if count < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
-        yield work
-        return
+    children: dict[int, Connection] = {}
+    idle = SimpleQueue[Connection]()
 
     def call(argument: Any) -> Any:
-        with suppress(BrokenExecutor, RecursionError):  # A process was killed, or a row is too deep to pickle.
-            return pool.submit(_run, argument).result()
+        pipe = idle.get()
+        try:
+            with suppress(EOFError, OSError, RecursionError):  # The process has ended, or a row is too deep to pickle.
+                pipe.send(argument)
+                return pipe.recv()
+        finally:
+            idle.put(pipe)
         return work(argument)
 
-    with _frozen(), ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,)) as pool:
-        pool.submit(int)  # Forks them all now, before the caller starts its threads.
-        yield call
+    try:
+        with suppress(OSError):  # The system has no room for another process.
+            while sys.platform == "linux" and count > 1 and len(children) < count:
+                idle.put(_fork(work, children))
+        yield call if children else work
+    finally:
+        for pid, pipe in children.items():
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            pipe.close()
+
+
+def _fork(work: Work, children: dict[int, Connection]) -> Connection:
+    """Add a child. It keeps the signals blocked, so Ctrl-C and the handlers of a Trainer act in the parent alone."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        with _FORKING:
+            ours, theirs = Pipe()
+            with theirs:
+                if not (pid := os.fork()):
+                    _serve(work, theirs, [ours, *children.values()])
+                children[pid] = ours
+        return ours
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def _serve(work: Work, pipe: Connection, inherited: list[Connection]) -> NoReturn:
+    """An error ends the child. The parent then does the work itself, and raises it with its traceback."""
+    try:
+        gc.freeze()  # The collector would copy all the parent's pages, and release its file locks.
+        for each in inherited:
+            each.close()
+        while True:
+            pipe.send(work(pipe.recv()))
+    finally:
+        os._exit(0)
