@@ -248,6 +248,21 @@ def test_epochs_that_a_loop_cuts_short_lose_nothing(tmp_path, new_loaders):
     assert found == [number for _ in range(4) for number in numbers(whole_epochs)][: len(found)]
 
 
+def test_set_epoch_goes_on_after_a_short_epoch_and_can_go_back(tmp_path):
+    loader, found = weighed(tmp_path, (3, 2, 1)).train_dataloader(), []
+    whole_epochs = weighed(tmp_path, (3, 2, 1)).train_dataloader()
+    stream = [number for _ in range(3) for number in numbers(whole_epochs)]
+    for epoch, steps in enumerate((3, 5, None, 2, 4)):
+        if epoch == 4:
+            state, loader = loader.state_dict(), weighed(tmp_path, (3, 2, 1)).train_dataloader()
+            loader.load_state_dict(state)
+        loader.set_epoch(epoch)
+        found += numbers(islice(loader, steps))
+    assert found == stream[: len(found)]
+    loader.set_epoch(0)
+    assert numbers(loader) + numbers(loader) == stream[: 8 * len(loader)]
+
+
 def test_a_changed_source_is_still_refused_mid_epoch(tmp_path):
     batches = iter(loader := weighed(tmp_path, (1, 1, 1)).train_dataloader())
     next(batches)

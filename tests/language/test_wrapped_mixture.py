@@ -1,8 +1,11 @@
 """A mixture inside a user's wrapper."""
 
+from itertools import islice
+
 import pytest
 
 from tests.language.test_mixtures import Keeper, by_source, weighed
+from tests.language.tokens import numbers
 from tests.support import quiet_trainer
 
 
@@ -30,3 +33,38 @@ def test_weights_change_at_a_resume_and_each_source_goes_on(tmp_path, first_step
     by_source(first + second)
     early, pause = run((3, 1, 2), 16, start)
     assert early + run((3, 1, 2), 30, pause)[0] == second
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_epochs_that_are_cut_short_lose_nothing(tmp_path, stop):
+    def run(steps, checkpoint=None, **options):
+        loader, trainer = weighed(tmp_path, (3, 2, 1)).train_dataloader(), quiet_trainer(max_steps=steps, **options)
+        trainer.fit(model := Keeper(), Wrapper(loader), ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return model.seen
+
+    by_source(unbroken := run(40))
+    assert run(40, limit_train_batches=3) == unbroken
+    assert run(stop, limit_train_batches=3) + run(40, tmp_path / f"{stop}.ckpt", limit_train_batches=3) == unbroken
+
+
+class EveryOther(Wrapper):
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        yield from islice(self.loader, 1, 6, 2)
+
+
+@pytest.mark.parametrize("stop", [6, 7])
+def test_a_wrapper_that_stops_early_and_is_replayed(tmp_path, stop):
+    def run(steps, checkpoint=None):
+        model, trainer = Keeper(), quiet_trainer(max_steps=steps)
+        model.train_dataloader = lambda: EveryOther(weighed(tmp_path, (3, 2, 1)).train_dataloader())
+        trainer.fit(model, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return model.seen
+
+    stream = numbers(weighed(tmp_path, (3, 2, 1)).train_dataloader())
+    expected = [number for position, number in enumerate(stream[:96]) if position // 4 % 2]
+    assert run(stop) + run(12, tmp_path / f"{stop}.ckpt") == run(12) == expected

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from datamodules.core.loader.state import Cursor
+from datamodules.core.order.blend import Schedule
 
 
 def _start(epoch: int, last: Cursor) -> Cursor:
@@ -95,9 +96,17 @@ class Round:
 
     def following(self) -> "Round":
         """The next round. Batches that were fetched in a round that trained on none use up no epoch."""
-        lasts = map(self.last, range(len(self.starts))) if self.has_trained else self.starts
-        starts = [_start(last.next_epoch(), last) for last in lasts]
+        starts = list(map(self._next_start, range(len(self.starts))))
         return Round(starts, splits=self.splits, is_partial=self.is_partial)
+
+    def _next_start(self, number: int) -> Cursor:
+        """What a mixture's last epoch had left after the last training step opens its next."""
+        last = self.last(number) if self.has_trained else self.starts[number]
+        start, trained = _start(last.next_epoch(), last), self.trained.get(number, last)
+        if not (start.layout and start.layout.mixture and trained.mid_epoch and trained.epoch == last.epoch):
+            return start
+        schedule = Schedule.from_text(start.layout.mixture).cut_short(trained.epoch, trained.position)
+        return start._replace(layout=start.layout._replace(mixture=schedule.to_text()))
 
     def to_state(self, *, may_go_on: bool) -> dict[str, Any]:
         """`may_go_on`: whether the wrapper could keep its iterator for the next epoch, though it has not yet."""

@@ -61,6 +61,13 @@ class Schedule(NamedTuple):
         more = zip(self.identities, self.quotas, turns_before(rest, self.quotas, _PHASE), strict=True)
         return self.taken | {name: self.taken.get(name, 0) + rounds * quota + turns for name, quota, turns in more}
 
+    def cut_short(self, epoch: int, position: int) -> "Schedule":
+        """For an epoch that ended at `position`. What it did not reach opens the next one."""
+        start = self.in_stream(epoch)
+        if self.in_stream(epoch + 1) == start + position:
+            return self
+        return self._replace(epoch=epoch, start=start, following=start + position)
+
     def has_data_of(self, other: "Schedule") -> bool:
         """Whether the two share a source, and no source of both has changed. Sources may come and go."""
         known = set(other.identities)
@@ -130,13 +137,6 @@ class Blend:
         rest = (length - position) // step * step if mid_epoch or not position else 0
         moved = {"stride": length // step * step, "epoch": epoch, "start": place - position, "following": place + rest}
         return replace(self, schedule=new._replace(**moved))  # type: ignore[arg-type]
-
-    def cut_short(self, epoch: int, position: int) -> Self:
-        """For an epoch that ended at `position`. What it did not reach opens the next one."""
-        start = self.schedule.in_stream(epoch)
-        if self.schedule.in_stream(epoch + 1) == start + position:
-            return self
-        return replace(self, schedule=self.schedule._replace(epoch=epoch, start=start, following=start + position))
 
     def as_in_version_1(self) -> Sampler:
         """The sampler that release 0.1.0 had for these settings, which started each source anew in every epoch."""
