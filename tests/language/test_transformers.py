@@ -9,7 +9,7 @@ import tokenizers
 import torch
 
 from datamodules.language.demo import demo_documents, write_demo_tokenizer
-from datamodules.language.text import word_cache
+from datamodules.language.text import word_cache, word_rules
 from datamodules.language.text.find_tokenizer import find_tokenizer
 from datamodules.language.text.tokenizer import BulkEncoder, Tokenizer
 from tests.language.test_hub import fetched
@@ -17,6 +17,32 @@ from tests.language.tokens import plain, trained
 
 transformers = pytest.importorskip("transformers")
 TEXTS = ["Hello,  12 worlds!\n\n  3", " naïve <mask> 東京 </s> <|endoftext|> <extra>", "x"]
+
+
+def awkward_texts():
+    draw = random.Random(0)
+    atoms = [*"ab1 \n\t\r.'é\u0301東\u00a0\u0085\u2003\u3000\u1680я\x1c\0▁ﬁ", " ", " ", "'s", "<s>", "<m>", "🙂"]
+    texts = ["".join(draw.choices(atoms, k=draw.randrange(40))) for _ in range(3000)]
+    return texts + [" 1," * 150] * 10  # More words than half the bytes.
+
+
+def assert_cached_ids_equal(library, texts):
+    encode = BulkEncoder(tokenizer := Tokenizer(library.to_str(), "test"))
+    assert tokenizer.word_cache() is not None
+    for start in range(0, len(texts), 10):
+        ids, counts = encode(batch := texts[start : start + 10])
+        expected = [each.ids for each in library.encode_batch(batch, add_special_tokens=False)]
+        assert ids.tolist() == [token for each in expected for token in each]
+        assert counts.tolist() == list(map(len, expected))
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google-bert/bert-base-uncased"])
+def test_the_word_cache_changes_no_id_of_a_tokenizer_that_drops_spaces(name):
+    fetched(name, "tokenizer.json")
+    reference = transformers.AutoTokenizer.from_pretrained(name)
+    assert_cached_ids_equal(reference.backend_tokenizer, [*awkward_texts(), " x".join(reference.all_special_tokens)])
+    reference.add_tokens(["New York"])
+    assert find_tokenizer(reference).word_cache() is None
 
 
 def assert_ids_equal(tmp_path, given, reference, end, **settings):
@@ -64,30 +90,22 @@ def test_ids_are_those_of_a_folder_or_an_object_in_any_form(tmp_path, backend):
     assert_ids_equal(tmp_path, tmp_path / "slow", slow, 1, backend=backend)
 
 
-@pytest.mark.parametrize("pattern", [None, *sorted(word_cache._PATTERNS)], ids=range(3))
+@pytest.mark.parametrize("pattern", [None, *sorted(word_rules._PATTERNS)], ids=range(3))
 def test_the_word_cache_changes_no_id(pattern, monkeypatch):
     monkeypatch.setattr(word_cache, "_MOST_WORDS", 3000)
-    draw, steps = random.Random(0), tokenizers.pre_tokenizers
-    atoms = [*"ab1 \n\t\r.'é\u0301東\u00a0\u0085\u2003\u3000\u1680я\x1c\0", " ", " ", "'s", "<s>", "<m>", "🙂"]
-    texts = ["".join(draw.choices(atoms, k=draw.randrange(40))) for _ in range(3000)]
+    steps, texts = tokenizers.pre_tokenizers, awkward_texts()
     library = tokenizers.Tokenizer(tokenizers.models.BPE())
     library.pre_tokenizer = steps.ByteLevel(add_prefix_space=False, use_regex=False)  # So merges cross any boundary.
     library.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(vocab_size=1500, show_progress=False))
     library.add_tokens(["<s>", tokenizers.AddedToken("<m>", lstrip=True), "   "])
-    assert not Tokenizer(library.to_str(), "test").is_by_word
+    assert not Tokenizer(library.to_str(), "test").is_byte_level
     split = [steps.Split(tokenizers.Regex(pattern), "isolated")] if pattern else []
     library.pre_tokenizer = steps.Sequence([*split, steps.ByteLevel(add_prefix_space=False, use_regex=not pattern)])
     library.normalizer = tokenizers.normalizers.NFC() if pattern else None
-    encode = BulkEncoder(tokenizer := Tokenizer(library.to_str(), "test"))
-    assert tokenizer.is_by_word
-    for start in range(0, len(texts), 10):
-        ids, counts = encode(batch := texts[start : start + 10])
-        expected = [each.ids for each in library.encode_batch(batch)]
-        assert ids.tolist() == [token for each in expected for token in each] and counts.tolist() == [
-            *map(len, expected)
-        ]
+    assert Tokenizer(library.to_str(), "test").is_byte_level
+    assert_cached_ids_equal(library, texts)
     library.add_tokens([tokenizers.AddedToken("<r>", rstrip=True)])
-    assert not Tokenizer(library.to_str(), "test").is_by_word
+    assert not Tokenizer(library.to_str(), "test").is_byte_level
 
 
 @pytest.mark.parametrize("name", ["gpt_text", "chat"])

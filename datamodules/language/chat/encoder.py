@@ -16,7 +16,7 @@ from datamodules.language.text.tokenizer import BulkEncoder, Tokenizer
 from datamodules.language.text.word_cache import Ids
 
 Scored = NDArray[np.bool_]
-_RULES = 2
+_RULES = 3
 """Goes up when a row would be rendered or scored otherwise, so that stored tokens are made again."""
 
 
@@ -98,7 +98,7 @@ class ChatEncoder:
 
     def _tokenised(self, texts: list[str], spans: list[list[Span]]) -> tuple[Ids, Indices, Scored]:
         """The bytes of a byte-level tokenizer's ids tell where they lie, which is much quicker than to ask it."""
-        if not self._tokenizer.is_by_word:
+        if not self._tokenizer.is_byte_level:
             return self._by_library(texts, spans)
         ids, counts = self._encode(texts)
         offsets, totals = _byte_offsets(ids, counts, self._tokenizer.byte_lengths)

@@ -125,9 +125,16 @@ def _auto_tokenizer() -> Any:
 def _from_transformers(tokenizer: Any, origin: str) -> Tokenizer:
     if not tokenizer.is_fast or tokenizer.split_special_tokens:
         return PythonTokenizer(tokenizer, origin)
-    # A call with padding or truncation leaves those set in the backend.
-    definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-    return Tokenizer(json.dumps(definition), origin, tokenizer.special_tokens_map, tokenizer.chat_template)
+    backend = tokenizer.backend_tokenizer
+    definition = backend.to_str()
+    if (
+        backend.padding or backend.truncation
+    ):  # A call with either leaves it set, which must not cost the stored tokens.
+        backend = tokenizers.Tokenizer.from_str(definition)
+        backend.no_padding()
+        backend.no_truncation()
+        definition = backend.to_str()
+    return Tokenizer(definition, origin, tokenizer.special_tokens_map, tokenizer.chat_template)
 
 
 def _from_files(folder: Path, path: Path, origin: str) -> Tokenizer:

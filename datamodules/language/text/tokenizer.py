@@ -5,18 +5,18 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from datamodules.core.order.rng import key
 from datamodules.core.order.samplers import Indices
 from datamodules.errors import ConfigError, DataError
-from datamodules.language.text.word_cache import Ids, WordCache, splits_at_spaces, word_ends
+from datamodules.language.text import word_rules
+from datamodules.language.text.word_cache import ByteLevelCache, Ids, SeparatedCache, WordCache
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 # Before a space between words, after a line, and before punctuation, for scripts without spaces.
@@ -35,6 +35,18 @@ def byte_level_bpe(vocab: dict[str, int], merges: Sequence[Sequence[str]]) -> st
 def _flat(ids: list[list[int]]) -> tuple[Ids, Indices]:
     counts = np.fromiter(map(len, ids), np.int64, len(ids))
     return np.fromiter(chain.from_iterable(ids), np.uint32, counts.sum()), counts
+
+
+@lru_cache(2)
+def _load(definition: str) -> tuple[Any, dict[str, Any]]:
+    """The library's tokenizer, and its parsed definition less the large tables. A mixture's sources share them."""
+    parts = json.loads(definition)
+    if "added_tokens" not in parts or parts.get("padding") or parts.get("truncation"):
+        parts = {"added_tokens": []} | parts | {"padding": None, "truncation": None}
+        definition = json.dumps(parts)
+    engine = tokenizers.Tokenizer.from_str(definition)
+    parts["model"] |= {name: None for name in ("vocab", "merges") if name in parts["model"]}
+    return engine.compile() if hasattr(engine, "compile") else engine, parts
 
 
 class Tokenizer:
@@ -60,18 +72,19 @@ class Tokenizer:
         return key(self.definition)
 
     @cached_property
-    def _loaded(self) -> tuple[Any, bool]:
-        """The library's tokenizer, and whether a `WordCache` may stand in for it."""
+    def _loaded(self) -> tuple[Any, dict[str, Any]]:
         try:
-            definition = {"added_tokens": []} | json.loads(self.definition) | {"padding": None, "truncation": None}
-            engine = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            return engine.compile() if hasattr(engine, "compile") else engine, splits_at_spaces(definition)
+            return _load(self.definition)
         except Exception as error:  # The library raises nothing narrower.
             raise DataError(f"{self.origin} is not a tokenizer that the tokenizers library reads: {error}") from None
 
     @property
     def _engine(self) -> Any:
         return self._loaded[0]
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return self._loaded[1]
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -84,15 +97,7 @@ class Tokenizer:
     @cached_property
     def added_tokens(self) -> list[str]:
         """Those that are matched in the text as they are, such as the special ones."""
-        return [token["content"] for token in self._added]
-
-    @cached_property
-    def _added(self) -> list[dict[str, Any]]:
-        return list(json.loads(self.definition).get("added_tokens", ()))
-
-    @cached_property
-    def word_ends(self) -> NDArray[np.bool_]:
-        return word_ends(self._added)
+        return [token["content"] for token in self._parts["added_tokens"]]
 
     @cached_property
     def byte_lengths(self) -> Indices:
@@ -143,10 +148,24 @@ class Tokenizer:
         """All the ids, end to end, and each text's count."""
         return _flat(self.encode(texts))
 
-    @property
-    def is_by_word(self) -> bool:
+    @cached_property
+    def is_byte_level(self) -> bool:
         """Whether it is a byte-level BPE that tokenises each word by itself."""
-        return self._loaded[1]
+        return word_rules.is_byte_level(self._parts)
+
+    def word_cache(self) -> WordCache | None:
+        """A new one, if the tokenizer is of a kind that allows it."""
+        if self.is_byte_level:
+            return ByteLevelCache(self.encode_flat, word_rules.byte_level_cuts(self._parts), self.byte_lengths)
+        if not word_rules.drops_spaces(self._parts):
+            return None
+        plain = (each for each in self._parts["added_tokens"] if not each.get("normalized"))
+        separator = next((each["content"] for each in plain), None)
+        # A SentencePiece normaliser has a table of its own, which need not keep white space.
+        spaced, broken, first, second = self.encode(["a b", "a\nb", "a", "b"])
+        if separator is None or not spaced == broken == first + second:
+            return None
+        return SeparatedCache(self.encode_flat, separator, self.vocabulary[separator])
 
     @property
     def has_offsets(self) -> bool:
@@ -206,8 +225,8 @@ class PythonTokenizer(Tokenizer):
         return key(type(self._wrapped).__name__, repr(sorted(self.vocabulary.items())), repr(sorted(options.items())))
 
     @cached_property
-    def _loaded(self) -> tuple[Any, bool]:
-        return self._wrapped, False
+    def _loaded(self) -> tuple[Any, dict[str, Any]]:
+        return self._wrapped, {"model": {}, "added_tokens": []}
 
     def _encode(self, texts: list[str], framed: bool) -> list[list[int]]:
         with self._lock:
@@ -229,9 +248,7 @@ class BulkEncoder:
         self._tokenizer, self._own = tokenizer, threading.local()
 
     def __call__(self, texts: list[str]) -> tuple[Ids, Indices]:
-        if not (tokenizer := self._tokenizer).is_by_word:
-            return tokenizer.encode_flat(texts)
         if not hasattr(self._own, "cache"):
-            self._own.cache = WordCache(tokenizer.encode_flat, tokenizer.word_ends, tokenizer.byte_lengths)
-        cache: WordCache = self._own.cache
-        return cache.encode(texts)
+            self._own.cache = self._tokenizer.word_cache()
+        cache: WordCache | None = self._own.cache
+        return self._tokenizer.encode_flat(texts) if cache is None else cache.encode(texts)

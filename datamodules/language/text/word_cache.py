@@ -1,14 +1,11 @@
 """Tokenising each distinct word once.
 
-A byte-level BPE tokenizer of the GPT-2 family never makes a token that runs from a word into the space or the
-punctuation after it. So the ids of a text are those of its words, each with the punctuation or spaces before it, and
-most words have been seen already. The library still tokenises every new word, so the ids are its own.
+Most tokenizers never make a token that runs from one word into the next (see `word_rules`). So the ids of a text are
+those of its words, and most words have been seen already. The library still tokenises every new word, so the ids are
+its own.
 """
 
-import re
-import string
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +13,7 @@ from numpy.typing import NDArray
 
 from datamodules.core.order.samplers import Indices
 from datamodules.core.runtime.jit import inlined, kernel
+from datamodules.language.text.word_rules import Cuts, space_cuts
 
 Ids = NDArray[np.uint32]
 Encode = Callable[[list[str]], tuple[Ids, Indices]]
@@ -23,45 +21,7 @@ Encode = Callable[[list[str]], tuple[Ids, Indices]]
 
 _MOST_WORDS, _MOST_BYTES, _SLOTS = 1 << 21, 1 << 25, 1 << 22
 _END_OF_WORD = 0xFF  # No UTF-8 has it.
-_CONTRACTION, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_PATTERNS = {
-    rf"{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-    for digits in ("", "{1,3}")
-}
-"""Those of Qwen and Llama 3. A space can only open a match, or continue other white space."""
-
-
-def splits_at_spaces(definition: dict[str, Any]) -> bool:
-    """Whether a `tokenizer.json` is of a kind that is known to tokenise each word by itself."""
-    model, first = definition["model"], definition.get("pre_tokenizer") or {}
-    *before, last = first.get("pretokenizers") or [first]
-    by_pattern = [
-        step.get("pattern", {}).get("Regex") in _PATTERNS and step["behavior"] == "Isolated" and not step.get("invert")
-        for step in before
-        if step["type"] != "Digits"
-    ]
-    return (
-        "merges" in model
-        and not model.get("dropout")
-        and definition.get("normalizer") in (None, {"type": "NFC"})
-        and last.get("type") == "ByteLevel"
-        and last.get("add_prefix_space") is False
-        and all(by_pattern)
-        and bool(by_pattern or last.get("use_regex", True))
-        and not any(token.get("rstrip") or re.search(r"\S ", token["content"]) for token in definition["added_tokens"])
-    )
-
-
-def word_ends(added_tokens: list[dict[str, Any]]) -> NDArray[np.bool_]:
-    """For each two bytes: whether a word ends between them, since no match and no added token runs across."""
-    ends = np.zeros((256, 256), np.bool_)
-    if not any(token.get("single_word") for token in added_tokens):
-        letters, others = (string.ascii_letters + string.digits).encode(), (string.punctuation + "\r\n").encode()
-        ends[np.ix_(list(letters), list(others))] = True
-    for token in added_tokens:
-        for pair in pairwise(token["content"].encode()):
-            ends[pair] = False
-    return ends
+_WORDS_A_TEXT = 256  # New words go to the library in runs, since each text that it is given is costly.
 
 
 @inlined
@@ -88,7 +48,7 @@ def _find_words(text: Any, ends: Indices, cuts: Any, slots: Any, spellings: Any,
 
     `slots` is a hash table of numbers, from 1. Word `n` is spelt from `places[n]` in `spellings`.
     """
-    words, lasts = np.empty(len(text) // 2 + len(ends), np.int32), np.empty(len(ends), np.int64)
+    words, lasts = np.empty(len(text), np.int32), np.empty(len(ends), np.int64)
     count, start = 0, 0
     for number, end in enumerate(ends):
         while start < end:
@@ -115,13 +75,13 @@ def _find_words(text: Any, ends: Indices, cuts: Any, slots: Any, spellings: Any,
 
 @kernel
 def _joined(spellings: Any, places: Any, cuts: Any) -> NDArray[np.uint8]:
-    """Words in runs, without the mark between two that would part there anyway. Each call of the library is costly."""
+    """Words in runs, without the mark between two that would part there anyway."""
     out, made = np.empty(places[-1] - places[0], np.uint8), 0
     for word in range(1, len(places)):
         mark = places[word] - 1
         for at in range(places[word - 1], mark):
             out[made], made = spellings[at], made + 1
-        following = spellings[mark + 1] if word % 256 and word < len(places) - 1 else _END_OF_WORD
+        following = spellings[mark + 1] if word % _WORDS_A_TEXT and word < len(places) - 1 else _END_OF_WORD
         if not (cuts[spellings[mark - 1], following] or (following == 0x20 and _follows_a_word(spellings, mark))):
             out[made], made = _END_OF_WORD, made + 1
     return out[:made]
@@ -150,8 +110,8 @@ def _texts(spelt: NDArray[np.uint8]) -> list[str]:
 class WordCache:
     """For one thread. It starts again when it is full, so it never takes much over 100 MB."""
 
-    def __init__(self, encode: Encode, cuts: NDArray[np.bool_], byte_lengths: Indices) -> None:
-        self._encode, self._cuts, self._byte_lengths = encode, cuts, byte_lengths
+    def __init__(self, encode: Encode, cuts: Cuts) -> None:
+        self._encode, self._cuts = encode, cuts
         self._spellings, self._ids = np.empty(_MOST_BYTES, np.uint8), np.empty(0, np.uint32)
         self._spelling_places, self._id_places = np.zeros((2, _MOST_WORDS + 1), np.int32)
         self._clear()
@@ -162,7 +122,8 @@ class WordCache:
     def encode(self, texts: list[str]) -> tuple[Ids, Indices]:
         encoded = [text.encode() for text in texts]
         text = np.frombuffer(b"".join(encoded), np.uint8)
-        if (most := len(text) // 2 + len(texts)) > _MOST_WORDS:
+        most = len(text) // 2 + 128  # New words, of which only so many have one byte.
+        if most > _MOST_WORDS:
             return self._encode(texts)
         if self._known + most > _MOST_WORDS or self._spelling_places[self._known] + len(text) + most > _MOST_BYTES:
             self._clear()
@@ -181,14 +142,47 @@ class WordCache:
     def _learn(self, known: int) -> None:
         """Tokenise the words that were just entered."""
         places = self._spelling_places[self._known : known + 1]
-        ids, _ = self._encode(_texts(_joined(self._spellings, places, self._cuts)))
-        token_edges, word_edges = np.append(0, self._byte_lengths[ids].cumsum()), (np.diff(places) - 1).cumsum()
-        lasts = token_edges.searchsorted(word_edges).clip(max=len(ids))
-        if np.array_equal(token_edges[lasts], word_edges) and lasts.max(initial=0) == len(ids):
-            counts = np.diff(lasts, prepend=0)
-        else:  # The tokenizer changed some bytes, so lengths do not tell which word a token is from.
-            ids, counts = self._encode(_texts(self._spellings[places[0] : places[-1]]))
+        ids, counts = self._in_runs(places) or self._encode(self._words(places))
         if (used := self._id_places.item(self._known)) + len(ids) > len(self._ids):
             self._ids = np.concatenate([self._ids[:used], np.empty(used + len(ids), np.uint32)])
         self._ids[used : used + len(ids)] = ids
         self._id_places[self._known + 1 : known + 1], self._known = used + counts.cumsum(), known
+
+    def _words(self, places: NDArray[np.int32]) -> list[str]:
+        return _texts(self._spellings[places[0] : places[-1]])
+
+    def _in_runs(self, places: NDArray[np.int32]) -> tuple[Ids, Indices] | None:
+        """The ids of the words between `places`, and each one's count; None if they must be tokenised one by one."""
+        raise NotImplementedError
+
+
+class ByteLevelCache(WordCache):
+    """The tokens' bytes tell which word each is from, unless the tokenizer has changed some."""
+
+    def __init__(self, encode: Encode, cuts: Cuts, byte_lengths: Indices) -> None:
+        super().__init__(encode, cuts)
+        self._byte_lengths = byte_lengths
+
+    def _in_runs(self, places: NDArray[np.int32]) -> tuple[Ids, Indices] | None:
+        ids, _ = self._encode(_texts(_joined(self._spellings, places, self._cuts)))
+        token_edges, word_edges = np.append(0, self._byte_lengths[ids].cumsum()), (np.diff(places) - 1).cumsum()
+        lasts = token_edges.searchsorted(word_edges).clip(max=len(ids))
+        if np.array_equal(token_edges[lasts], word_edges) and lasts.max(initial=0) == len(ids):
+            return ids, np.diff(lasts, prepend=0)
+        return None
+
+
+class SeparatedCache(WordCache):
+    """For a tokenizer that drops white space. An added token marks each word's end, unless the words hold it too."""
+
+    def __init__(self, encode: Encode, separator: str, separator_id: int) -> None:
+        super().__init__(encode, space_cuts())
+        self._separator, self._separator_id = f"\n{separator}\n", separator_id
+
+    def _in_runs(self, places: NDArray[np.int32]) -> tuple[Ids, Indices] | None:
+        words = self._words(places)
+        runs = (words[start : start + _WORDS_A_TEXT] for start in range(0, len(words), _WORDS_A_TEXT))
+        ids, _ = self._encode([self._separator.join([*run, ""]) for run in runs])
+        if len(ends := np.flatnonzero(ids == self._separator_id)) != len(words):
+            return None
+        return np.delete(ids, ends), np.diff(ends, prepend=-1) - 1
