@@ -25,15 +25,16 @@ from datamodules.language.demo import demo_documents, write_demo_tokenizer
 from datamodules.language.source import Windows, stream_of
 from datamodules.language.store.inputs import Item, Reading, file_inputs
 from datamodules.language.store.tokenise import Tokenised, tokenise
+from datamodules.language.text.csv_rows import CSV_ENDINGS
 from datamodules.language.text.documents import DocumentEncoder
 from datamodules.language.text.files import BLOCK, PLAIN_ENDINGS, RECORD_ENDINGS, TABLE_ENDINGS, data_files, open_text
 from datamodules.language.text.find_tokenizer import from_merges
 from datamodules.language.text.module import TextDataModule
-from datamodules.language.text.rows import holds_rows, read_rows
+from datamodules.language.text.rows import read_rows
 from datamodules.language.text.tokenizer import Tokenizer
 
 _NEVER_TRAINED = ("merges.txt", "readme.md")
-_ENDINGS = (*PLAIN_ENDINGS, *RECORD_ENDINGS, *TABLE_ENDINGS)
+_ENDINGS = (*PLAIN_ENDINGS, *RECORD_ENDINGS, *TABLE_ENDINGS, *CSV_ENDINGS)
 
 
 def _listed(metadata: Path) -> Iterator[Path]:
@@ -61,7 +62,7 @@ def _paths(roots: list[Root]) -> list[Path]:
 
 @datamodule
 class GptTextDataModule(TextDataModule):
-    """A text file is one document, and so is each row of JSON Lines, a JSON array or Parquet."""
+    """A text file is one document, and so is each row of JSON Lines, a JSON array, CSV or Parquet."""
 
     data_dir: Paths | None = Field(  # type: ignore[assignment]
         default=None, description="Files, folders or glob patterns of text. `demo` generates a small learnable set."
@@ -132,8 +133,9 @@ class GptTextDataModule(TextDataModule):
             path for path, identity in files.files.items() if any(each and each.identity == identity for each in own)
         ]
         found.leave_out(tokenizer)
-        paths = data_files(files, _ENDINGS, self.text_column)
-        if self.split_policy.rules == 1 and not files.chosen:  # Such a checkpoint trained on licences and the like.
+        endings = [each for each in _ENDINGS if not (self._as_version_1 and each in CSV_ENDINGS)]
+        paths = data_files(files, endings, self.text_column)
+        if self._as_version_1 and not files.chosen:  # Such a checkpoint trained on licences and the like.
             paperwork = (path for path in files.below("", PLAIN_ENDINGS) if name_of(path).lower() not in _NEVER_TRAINED)
             paths = sorted({*paths, *paperwork})
         add_named_files(files, found, [path for path in paths if path not in tokenizer])
@@ -184,16 +186,17 @@ class GptTextDataModule(TextDataModule):
         return self.remember(("store", *paths), find)
 
     def _read(self, encoder: DocumentEncoder, path: Path, progress: Reading) -> Iterator[Item]:
-        if not holds_rows(path, self.max_read_bytes):
+        if not self.has_rows(path):
             return encoder.pieces(_blocks(path, progress), 1)
-        rows = read_rows(path, progress, self.max_read_bytes, self.is_text_column)
+        rows = read_rows(path, progress, self.max_read_bytes, self.reads_column)
         each = ((number, one) for number, row in rows for one in (row if isinstance(row, list) else [row]))
         return encoder.rows(each, self.text_column, progress)
 
 
 def _blocks(path: Path, progress: Reading) -> Iterator[str]:
     with open_text(path, progress.advance) as file:
-        while block := file.read(BLOCK):
-            if "\0" in block[:64]:
-                raise DataError(f"{path} holds zero bytes, as binary files and UTF-16 do. Save it as UTF-8.")
+        if "\0" in (block := file.read(BLOCK))[:64]:
+            raise DataError(f"{path} holds zero bytes, as binary files and UTF-16 do. Save it as UTF-8.")
+        while block:
             yield block
+            block = file.read(BLOCK)

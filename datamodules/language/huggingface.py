@@ -34,15 +34,12 @@ class HuggingFaceDataModule(TextDataModule, RowDataModule):
                 row = {"q_id": str(number), "text": text, "answers": {"text": answers, "score": [2, 1]}}
                 file.write(json.dumps(row) + "\n")
 
-    def text_columns(self) -> list[str]:
-        return [self.text_column]
-
     def row_encoder(self) -> DocumentEncoder:
         return self.encoder(hashes=True, reader=(self.load_arguments, self._as_version_1))
 
     def row_items(self, encoder: DocumentEncoder, rows: Rows, progress: Reading) -> Iterator[Item]:
         for _, row in (first := list(islice(rows, 1))):
-            if isinstance(row, dict) and not any(map(self.is_text_column, row)):
+            if isinstance(row, dict) and not any(map(self.reads_column, row)):
                 raise ConfigError(f"text_column is '{self.text_column}', but the columns are {list(row)}.")
         return encoder.rows(chain(first, rows), self.text_column, progress)
 

@@ -90,7 +90,7 @@ def scored(tokenizer, labels):
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_ids_are_transformers_and_only_answers_are_scored(chat, tokenizer, monkeypatch, template, way):
     if way != "bytes":
-        monkeypatch.setattr("datamodules.language.text.tokenizer.splits_at_spaces", lambda _: False)
+        monkeypatch.setattr("datamodules.language.text.word_rules.is_byte_level", lambda _: False)
     if way == "prefixes":
         monkeypatch.setattr("datamodules.language.text.tokenizer.Tokenizer.has_offsets", False)
     tokenizer.chat_template = TEMPLATES[template]
@@ -108,6 +108,42 @@ def test_a_template_that_drops_earlier_reasoning(chat, tokenizer):
     )
     messages = [said("user", "a"), said("assistant", "hm</t>b"), said("user", "c"), said("assistant", "d")]
     assert scored(tokenizer, first_batch(chat([{"messages": messages}]))["labels"][0]) == ["b<end>", "d<end>"]
+
+
+@pytest.mark.parametrize("opening", ["{{ bos_token }}", "<go>system:Be kind.<end>"])
+def test_what_a_template_writes_before_an_opening_answer_is_not_scored(chat, tokenizer, opening):
+    first = "{% if loop.first %}" + opening + "{% endif %}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}" + first + "<go>{{ m.role }}:" + BODY + "<end>{% endfor %}" + PROMPT
+    )
+    batch = first_batch(chat([{"messages": [said("assistant", "Hello."), *ONE]}]))
+    assert scored(tokenizer, batch["labels"][0]) == ["Hello.<end>", "It.<end>"]
+
+
+def test_rows_are_read_as_tables_and_published_datasets_spell_them(chat, tokenizer, backend):
+    talk = [said("user", "6 x 7?"), said("assistant", "42")]
+    rows = [
+        {"question": "6 x 7?", "answer": 42},
+        {"input": "6 x 7?", "output": "42"},
+        {"Instruction": "6 x 7?", "Input": math.nan, "Output": "42"},
+        {"instruction": "6 x 7?", "output": "42", "prompt": "### 6 x 7? ### 42"},
+        {"messages": repr(talk)},
+        {"conversations": {"from": ["Human", "Assistant"], "value": ["6 x 7?", "42"]}},
+    ]
+    ids = first_batch(chat(rows, batch_size=9, backend=backend))["input_ids"]
+    assert ids.tolist() == [tokenizer.apply_chat_template(talk)["input_ids"]] * len(rows)
+    pairs = [
+        {"system_prompt": "Be brief.", "question": "6 x 7?", "chosen": "42", "rejected": "[{}]"},
+        {"system": "Be brief.", "chosen": repr(talk), "rejected": json.dumps([talk[0], said("assistant", "[{}]")])},
+    ]
+    batch, expected = (
+        first_batch(chat(pairs, "preference")),
+        tokenizer.apply_chat_template([TALK[0], *talk])["input_ids"],
+    )
+    assert batch["input_ids"][:2, : len(expected)].tolist() == [expected] * 2
+    assert [scored(tokenizer, row) for row in batch["labels"][2:]] == [["[{}]<end>"]] * 2
+    with pytest.raises(DataError, match="its choices would be left out"):
+        first_batch(chat([{"question": "Which?", "choices": ["a", "b"], "answer": 1}]))
 
 
 def test_every_format_gives_the_same_batch(chat, tokenizer, tmp_path, backend):

@@ -11,6 +11,7 @@ import tokenizers
 import datamodules
 from datamodules.errors import ConfigError, DataError, MissingDataError
 from datamodules.language.demo import demo_documents, write_demo_tokenizer
+from datamodules.language.text.files import BLOCK
 from datamodules.language.text.tokenizer import Tokenizer
 from tests.language.tokens import plain, trained, whole, write_byte_tokenizer
 
@@ -198,3 +199,31 @@ def test_a_datasets_own_splits_and_edits_are_followed(eli5):
     module.text_column = "body"
     with pytest.raises(ConfigError, match="columns are"):
         module.setup("fit")
+
+
+ROWS = [{"id": 1, "text": "007"}, {"id": 2, "text": "a,\nb"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", ',id,text\r\n0,1,007\r\n1,2,"a,\nb"\r\n'),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.json", json.dumps({"id": {"5": 1, "0": 2}, "text": {"5": "007", "0": "a,\nb"}}, indent=1)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+    ],
+)
+def test_rows_are_read_as_pandas_and_jq_save_them(texts, tmp_path, name, content):
+    assert (
+        everything(texts({name: content})) == everything(texts({}, data_dir=tmp_path / "data" / name)) == "007|a,\nb|"
+    )
+
+
+def test_text_that_parquet_holds_as_bytes(texts, tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pyarrow.table({"text": [b"one", b"two"]}), tmp_path / "a.parquet")
+    assert everything(texts({}, data_dir=tmp_path / "a.parquet")) == "one|two|"
+
+
+def test_a_stray_zero_byte_does_not_make_a_text_binary(texts):
+    assert len(texts({"a.txt": "a " * (BLOCK // 2) + "\0b"}).train_dataset) > BLOCK // 7

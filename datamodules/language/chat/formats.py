@@ -1,6 +1,10 @@
 """From a row, in any of the usual formats, to a conversation."""
 
+import ast
 import json
+import math
+from contextlib import suppress
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from datamodules.errors import DataError
@@ -8,12 +12,16 @@ from datamodules.errors import DataError
 Message = dict[str, Any]
 
 _TURNS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", *_TURNS, "instruction")
+_TASKS = ("instruction", "question", "input")
+_PROMPTS = ("prompt", *_TURNS, *_TASKS)
+_ANSWERS = ("completion", "output", "response", "answer")
+_SYSTEMS = ("system", "system_prompt")
 _LISTS = (*_TURNS, "history")
-_MEDIA = ("image", "images", "videos", "audios")
-_ANSWERS = ("completion", "output", "response")
-_EXTRAS = ("label", "input", "context", "instances", "system", "history", "tools", "documents", "chat_template_kwargs")
-COLUMNS = (*_PROMPTS, *_ANSWERS, "chosen", "rejected", *_EXTRAS, *_MEDIA)
+_PAIR = ("chosen", "rejected")
+_MEDIA, _CHOICES = ("image", "images", "videos", "audios"), ("choices", "options")
+_EXTRAS = ("label", "context", "instances", "history", "tools", "documents", "chat_template_kwargs")
+COLUMNS = (*_PROMPTS, *_ANSWERS, *_PAIR, *_SYSTEMS, *_EXTRAS, *_MEDIA, *_CHOICES)
+_TEXTS = (*_TASKS, *_ANSWERS, "prompt", "context", *_PAIR)
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
@@ -39,6 +47,8 @@ def conversation_of(row: Any) -> Conversation:
         messages = _with_system(row, _messages(row[name], name, "user"))
         if answer is None or messages[-1]["role"] == "assistant":
             return Conversation(messages, _variables(row))
+    if "instruction" in row and "completion" not in row:
+        row.pop("prompt", None)  # It is the row through some template, often with the answer.
     if answer is None or not (prompt := _prompt(row)):
         other = " For chosen and rejected answers use data=preference." * ("chosen" in row)
         other += " For plain text use data=gpt_text." * ("text" in row)
@@ -53,9 +63,9 @@ def conversation_of(row: Any) -> Conversation:
 
 def pair_of(row: Any) -> tuple[Conversation, Conversation]:
     """The chosen and the rejected conversation. The prompt is what they share, whether or not the row names it."""
-    if not {"chosen", "rejected"} <= (row := _checked(row)).keys():
+    if not set(_PAIR) <= (row := _checked(row)).keys():
         raise DataError(f"it needs chosen and rejected, and has {list(row)[:20]}.")
-    chosen, rejected = (_messages(row[name], name, "assistant") for name in ("chosen", "rejected"))
+    chosen, rejected = (_messages(row[name], name, "assistant") for name in _PAIR)
     if chosen == rejected:
         raise DataError("chosen and rejected are the same, so it shows no preference.")
     if chosen[0]["role"] == "assistant":
@@ -79,15 +89,32 @@ def without_nulls(value: Any) -> Any:
 def _checked(row: Any) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise DataError(f"it must be an object, and is {row!r:.40}.")
-    row = {name: value for name, value in row.items() if value is not None}
-    if media := next((name for name in _MEDIA if row.get(name)), None):
-        raise DataError(f"its {media} would be left out, since only text is read.")
-    # A table may hold lists as JSON text.
-    return row | {name: _parsed(row[name], name) for name in _LISTS if _is_json_list(row.get(name))}
+    cells = ((name if name.lower() in row else name.lower(), value) for name, value in row.items())
+    row = {name: value for name, value in cells if not _is_missing(value)}
+    # A multiple-choice question cannot be answered without its choices. Other formats have them in their text.
+    asked = "question" in row and not any(name in row for name in ("prompt", *_TURNS))
+    if unread := next((name for name in (*_MEDIA, *_CHOICES * asked) if row.get(name)), None):
+        raise DataError(f"its {unread} would be left out, since only the text of the conversation is read.")
+    for name, value in row.items():
+        if name in _TEXTS and type(value) in (int, float):
+            row[name] = str(value)
+        elif name in _LISTS and isinstance(value, str) and value.startswith("["):
+            row[name] = _parsed(value, name)
+        elif name in _PAIR and isinstance(value, str) and value.startswith("[{"):
+            row[name] = _messages_or_text(value)
+    return row
 
 
-def _is_json_list(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("[")
+def _is_missing(value: Any) -> bool:
+    """pandas gives NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _messages_or_text(cell: str) -> Any:
+    """A table may hold a list of messages as text, but an answer may be JSON too."""
+    with suppress(DataError):
+        return _messages(_parsed(cell, ""), "", "")
+    return cell
 
 
 def _instance(row: dict[str, Any]) -> dict[str, Any]:
@@ -101,8 +128,9 @@ def _prompt(row: dict[str, Any]) -> list[Message]:
     if (name := next((name for name in _PROMPTS if name in row), None)) is None:
         return []
     prompt = row[name]
-    if name == "instruction":
-        prompt = "\n\n".join(filter(None, (_text(row, part) for part in ("instruction", "context", "input"))))
+    if name in _TASKS:
+        parts = dict.fromkeys((name, "context", "input"))
+        prompt = "\n\n".join(filter(None, (_text(row, part) for part in parts)))
     history = row.get("history") or []
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise DataError("history must be a list of [question, answer] pairs.")
@@ -118,7 +146,8 @@ def _text(row: dict[str, Any], name: str) -> str:
 
 
 def _with_system(row: dict[str, Any], messages: list[Message]) -> list[Message]:
-    if (system := _text(row, "system")) and messages[0]["role"] != "system":
+    system = next(filter(None, (_text(row, name) for name in _SYSTEMS)), "")
+    if system and messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
     return messages
 
@@ -129,6 +158,9 @@ def _messages(value: Any, name: str, role: str) -> list[Message]:
         return [{"role": role, "content": value}]
     if not value or not isinstance(value, list | dict):
         raise DataError(f"{name} must be text or a list of messages, and is {value!r:.40}.")
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        # `datasets` turns a `Sequence` of messages into a list for each of their fields.
+        value = [dict(zip(value, cells, strict=True)) for cells in zip_longest(*value.values())]
     return list(map(_message, value if isinstance(value, list) else [value]))
 
 
@@ -140,9 +172,9 @@ def _message(given: Any) -> Message:
         message["role"] = message.pop("from")
         message |= {"content": message.pop("value")} if "value" in message else {}
     if (role := message.get("role")) not in _ROLES:
-        if str(role) not in _SHAREGPT_ROLES:
-            raise DataError(f"a message has the role {role!r:.40}. Use one of {', '.join(_ROLES[:5])}.")
-        message["role"] = _SHAREGPT_ROLES[str(role)]
+        if (role := str(role).lower()) not in (*_ROLES, *_SHAREGPT_ROLES):
+            raise DataError(f"a message has the role {message.get('role')!r:.40}. Use one of {', '.join(_ROLES[:5])}.")
+        message["role"] = _SHAREGPT_ROLES.get(role, role)
         if role == "function_call":
             calls = _parsed(message.get("content"), "a function_call")
             calls = calls if isinstance(calls, list) else [calls]
@@ -158,7 +190,6 @@ def _message(given: Any) -> Message:
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    """A table may hold them as JSON text."""
     calls = _parsed(value or [], "tool_calls")
     if not isinstance(calls, list) or not all(
         isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls
@@ -170,9 +201,12 @@ def _calls(value: Any) -> list[dict[str, Any]]:
 
 
 def _parsed(value: Any, name: str) -> Any:
+    """A table may hold a list or an object as text: as JSON, or from pandas as Python prints it."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
         raise DataError(f"{name} is not JSON ({error}).") from None
 
 

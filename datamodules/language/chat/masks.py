@@ -79,8 +79,11 @@ class AssistantFinder:
             with suppress(DataError):
                 before = self._template.render(messages[:turn], variables, prompt=True).text
                 prompt = before[start:] if before.startswith(text[:start]) else prompt
-        start = self._after(prompt, text, start)
-        if start == rendered.turns[turn][0]:
+        elif not turn:  # The template's BOS or default system message may be written along with the first message.
+            headers = (text.find(header, start, end) for header in (prompt, style.lead) if header)
+            start = next((at for at in headers if at >= 0), start)
+        opening, start = start, self._after(prompt, text, start)
+        if start == opening:
             start = self._after(style.lead, text, start)
         if _holds_a_result(rendered, messages, turn):
             alone = self._template.render(messages[: turn + 1], variables).text

@@ -139,6 +139,9 @@ class ChatDataModule(RowDataModule):
     def text_columns(self) -> list[str]:
         return list(COLUMNS)
 
+    def reads_column(self, column: str) -> bool:
+        return column.lower() in COLUMNS
+
     def row_encoder(self) -> ChatEncoder:
         tokenizer, sources, day = self.text_tokenizer(), self._templates(), self._date()
         today = date.fromisoformat(day) if day else date.today()

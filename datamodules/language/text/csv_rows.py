@@ -54,7 +54,7 @@ def _line(line: str, path: Path, most: int) -> str:
 
 def _column(cell: str, wanted: Callable[[str], bool]) -> str:
     """A header's name for a column, without the spaces or capitals that would hide a wanted one."""
-    return next(filter(wanted, (cell, cell.strip(), cell.strip().lower())), cell)
+    return next(filter(wanted, (cell.strip().lower(), cell.strip(), cell)), cell)
 
 
 def _find_header(lines: list[str], usual: str, wanted: Callable[[str], bool]) -> tuple[int, str]:

@@ -44,6 +44,8 @@ def column_text(record: Any, column: str) -> str:
             raise DataError(f"text_column '{column}' finds no text among the keys {list(value)[:20]}.{hint}")
         elif isinstance(value, str) and not names:
             yield value
+        elif isinstance(value, bytes) and not names:  # Parquet from Hive or Impala does not mark its texts.
+            yield value.decode(errors="surrogateescape")
         elif value is not None:
             raise DataError(f"text_column '{column}' finds {type(value).__name__} {value!r:.40}, not a text column.")
 

@@ -6,15 +6,18 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from datamodules.core.demo import DEMO
+from datamodules.core.manifest.kinds import ending_of
 from datamodules.core.schema import Count, Share, Whole, datamodule
 from datamodules.core.source import Split
 from datamodules.core.splits.ranges import Ranges
 from datamodules.errors import ConfigError
 from datamodules.language.source import Windows
 from datamodules.language.store.tokenise import Tokenised
+from datamodules.language.text.csv_rows import CSV_ENDINGS
 from datamodules.language.text.documents import DocumentEncoder
 from datamodules.language.text.files import could_be_text
 from datamodules.language.text.find_tokenizer import TokenizerField, find_tokenizer
+from datamodules.language.text.rows import holds_rows
 from datamodules.language.text.sources import SourceModules
 from datamodules.language.text.tokenizer import Tokenizer
 
@@ -44,6 +47,23 @@ class TokenisingDataModule(SourceModules):
     def _as_version_1(self) -> bool:
         """A run that began in release 0.1.0 goes on with that release's tokens: `tokenizer.json` alone, and no BOS."""
         return self.split_policy.rules == 1
+
+    def text_columns(self) -> list[str]:
+        """The columns that are read. One with a dot also names the column before the dot."""
+        raise NotImplementedError
+
+    def reads_column(self, column: str) -> bool:
+        return any(f"{name}.".startswith(f"{column}.") for name in self.text_columns())
+
+    def opening(self) -> list[int]:
+        """The tokens that precede the first row."""
+        return []
+
+    def has_rows(self, path: Path) -> bool:
+        """Whether `read_rows` reads a file. A run that began in release 0.1.0 goes on with that release's CSV."""
+        if ending_of(path.name) in CSV_ENDINGS:
+            return not self._as_version_1
+        return holds_rows(path, self.max_read_bytes)
 
     def found_settings(self) -> dict[str, Any]:
         chosen = self.tokenizer is not None or getattr(self, "vocab_file", None) or self.data_dir == DEMO
@@ -105,8 +125,8 @@ class TextDataModule(TokenisingDataModule):
         start, end = (", ".join(f"{tokenizer.decode([i])} ({i})" for i in ids) or "nothing" for ids in (before, after))
         return [f"Each document starts with {start} and ends with {end}.", *super().reading_notes()]
 
-    def is_text_column(self, name: str) -> bool:
-        return f"{self.text_column}.".startswith(f"{name}.")
+    def text_columns(self) -> list[str]:
+        return [self.text_column]
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """A document has the ids that the tokenizer gives it by default, and ends with the end token."""

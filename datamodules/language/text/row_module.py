@@ -13,7 +13,6 @@ from pydantic import Field
 
 from datamodules.core.holdout import Hashes, hashed
 from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
-from datamodules.core.manifest.kinds import ending_of
 from datamodules.core.manifest.named_files import add_named_files
 from datamodules.core.manifest.roots import Root, as_list, existing
 from datamodules.core.order.rng import key
@@ -29,16 +28,13 @@ from datamodules.errors import ConfigError, NoLabelsError
 from datamodules.language.store.inputs import Encoder, Input, Item, Reading, file_inputs
 from datamodules.language.store.tokenise import Tokenised, tokenise
 from datamodules.language.text import hub
-from datamodules.language.text.csv_rows import CSV_ENDINGS
 from datamodules.language.text.files import data_files
 from datamodules.language.text.hub import BUILDERS, describes_itself
 from datamodules.language.text.module import TokenisingDataModule
-from datamodules.language.text.rows import Rows, holds_rows, read_rows
+from datamodules.language.text.rows import Rows, read_rows
 
 _PROBED_ROWS = 1000
 _NOT_PASSED = {"cache_dir", "path", "revision", "split", "streaming", "token", "trust_remote_code"}
-
-
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
@@ -105,14 +101,6 @@ class RowDataModule(TokenisingDataModule):
     def row_items(self, encoder: Any, rows: Rows, progress: Reading) -> Iterator[Item]:
         raise NotImplementedError
 
-    def text_columns(self) -> list[str]:
-        """The columns that are read. One with a dot also names the column before the dot."""
-        raise NotImplementedError
-
-    def opening(self) -> list[int]:
-        """Tokens that precede the first row."""
-        return []
-
     # Files.
 
     @property
@@ -176,19 +164,14 @@ class RowDataModule(TokenisingDataModule):
 
         return {name: file_inputs(self.records(name), [*self.roots, *self.val_roots], read) for name in names}
 
-    def _is_wanted(self, column: str) -> bool:
-        return any(f"{name}.".startswith(f"{column}.") for name in self.text_columns())
-
     def _file_rows(self, path: Path, progress: Reading) -> Rows:
-        # A run that began in release 0.1.0 goes on with the rows that the library finds in a CSV file.
-        is_csv = ending_of(path.name) in CSV_ENDINGS and not self._as_version_1
-        if not self.load_arguments and (is_csv or holds_rows(path, self.max_read_bytes)):
-            yield from read_rows(path, progress, self.max_read_bytes, self._is_wanted)
+        if not self.load_arguments and self.has_rows(path):
+            yield from read_rows(path, progress, self.max_read_bytes, self.reads_column)
             return
         with hub.scratch_folder(self.store_options(self.max_read_bytes).cache.parent) as scratch:
             (rows,) = hub.load_files([str(path)], self.text_columns(), {"cache_dir": scratch} | self.load_arguments)
             progress.from_table = True
-            yield from enumerate(hub.rows_of(rows, self._is_wanted), 1)
+            yield from enumerate(hub.rows_of(rows, self.reads_column), 1)
         progress.advance(storage.stat(path).size)
 
     def _from_library(self, encoder: Encoder, stack: ExitStack) -> dict[Split, list[Input]]:
@@ -203,7 +186,7 @@ class RowDataModule(TokenisingDataModule):
 
         def read(split: Split, progress: Reading) -> Iterator[Item]:
             progress.from_table = True
-            rows = hub.rows_of(loaded()[split], self._is_wanted) if split in loaded() else ()
+            rows = hub.rows_of(loaded()[split], self.reads_column) if split in loaded() else ()
             return self.row_items(encoder, enumerate(islice(rows, progress.most_rows), 1), progress)
 
         version = key(storage.version(files), *files) if files else key(*map(hub.version_of, loaded().values()))

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -24,7 +25,7 @@ def holds_rows(path: Path, most: int) -> bool:
     """Whether a file holds JSON rows, Parquet or Arrow. Its content decides if its name does not, as for `shard.gz`."""
     if (ending := ending_of(path.name)) in (*RECORD_ENDINGS, *TABLE_ENDINGS):
         return True
-    return ending not in (*PLAIN_ENDINGS, *CSV_ENDINGS) and _holds_json_lines(path, most)
+    return ending not in PLAIN_ENDINGS and _holds_json_lines(path, most)
 
 
 def read_rows(path: Path, progress: Reading, most: int, wanted: Callable[[str], bool] = lambda _: True) -> Rows:
@@ -37,9 +38,32 @@ def read_rows(path: Path, progress: Reading, most: int, wanted: Callable[[str], 
         if ending in CSV_ENDINGS:
             yield from csv_rows(path, progress, most, wanted)
             return
-        by_line = _holds_json_lines(path, most) if ending == ".json" else not _opens_an_array(path)
+        by_line = _holds_json_lines(path, most) if ending == ".json" else not _is_indented(path)
         with open_text(path, progress.advance, errors="surrogateescape") as file:
-            yield from _lines(file, progress, most) if by_line else enumerate(_Values(file, path, most), 1)
+            rows = _lines(file, progress, most) if by_line else enumerate(_Values(file, path, most), 1)
+            for number, row in islice(rows, 1):
+                if not (table := _rows_within(row, wanted)):
+                    yield number, row
+                elif next(rows, None) is None:
+                    progress.unit = "Row"
+                    yield from enumerate(table, 1)
+                else:
+                    raise DataError(f"{path} has a whole table in each of its rows. Save the tables' own rows.")
+            yield from rows
+
+
+def _rows_within(whole: Any, wanted: Callable[[str], bool]) -> list[Any] | None:
+    """The rows of a file that is one object: from pandas' `to_json`, or a list under a name such as `data`."""
+    if not isinstance(whole, dict):
+        return None
+    columns = list(whole.values())
+    if any(map(wanted, whole)):
+        by_label = all(isinstance(each, dict) and each.keys() == columns[0].keys() for each in columns)
+        if by_label and all(map(str.isdigit, columns[0])):
+            return [{name: column[label] for name, column in whole.items()} for label in columns[0]]
+        return None
+    lists = [each for each in columns if isinstance(each, list) and each and isinstance(each[0], dict)]
+    return lists[0] if len(lists) == 1 and any(map(wanted, lists[0][0])) else None
 
 
 def _holds_json_lines(path: Path, most: int) -> bool:
@@ -53,10 +77,10 @@ def _holds_json_lines(path: Path, most: int) -> bool:
     return False
 
 
-def _opens_an_array(path: Path) -> bool:
-    """Whether a file that is named as JSON Lines holds one indented array."""
+def _is_indented(path: Path) -> bool:
+    """Whether a file that is named as JSON Lines holds an indented array, or indented objects as `jq` prints them."""
     with open_text(path, errors="surrogateescape") as file:
-        return file.readline(8).strip() == "["
+        return bool(re.match(r'\[\s*\n|\{\s*\n\s+"', file.read(64)))
 
 
 def _lines(file: TextIO, progress: Reading, most: int) -> Rows:
