@@ -13,8 +13,9 @@ from datamodules.core.order.blend import Ingredient
 from datamodules.core.order.rng import key
 from datamodules.core.schema import Count, datamodule
 from datamodules.errors import ConfigError
+from datamodules.language.combined import Concatenated
 from datamodules.language.module import TokenDataModule
-from datamodules.language.source import Concatenated, TokenSource
+from datamodules.language.source import TokenSource
 
 
 def _part_of(source: Callable[[], Any], number: int) -> TokenSource:

@@ -58,9 +58,9 @@ class EveryOther(Wrapper):
 
 @pytest.mark.parametrize("stop", [6, 7])
 def test_a_wrapper_that_stops_early_and_is_replayed(tmp_path, stop):
-    def run(steps, checkpoint=None):
+    def run(steps, checkpoint=None, weights=(3, 2, 1)):
         model, trainer = Keeper(), quiet_trainer(max_steps=steps)
-        model.train_dataloader = lambda: EveryOther(weighed(tmp_path, (3, 2, 1)).train_dataloader())
+        model.train_dataloader = lambda: EveryOther(weighed(tmp_path, weights).train_dataloader())
         trainer.fit(model, ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
         return model.seen
@@ -68,3 +68,5 @@ def test_a_wrapper_that_stops_early_and_is_replayed(tmp_path, stop):
     stream = numbers(weighed(tmp_path, (3, 2, 1)).train_dataloader())
     expected = [number for position, number in enumerate(stream[:96]) if position // 4 % 2]
     assert run(stop) + run(12, tmp_path / f"{stop}.ckpt") == run(12) == expected
+    reweighed = run(12, tmp_path / f"{stop}.ckpt", (0, 0.5, 1))
+    assert len(reweighed) == 4 * (12 - stop) and min(reweighed) >= 1000

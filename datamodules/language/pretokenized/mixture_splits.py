@@ -17,9 +17,10 @@ from datamodules.core.splits.saved import SavedSplits
 from datamodules.core.splits.splits import Splits, raise_first
 from datamodules.core.splits.stretches import StreamFiles, StreamHoldout
 from datamodules.errors import DataError, NoLabelsError
+from datamodules.language.combined import Selection, mixture_of
 from datamodules.language.pretokenized.detect import ReadOptions, TokenFiles, open_files, require_one_vocabulary
 from datamodules.language.pretokenized.modelzoo_hdf5 import DataParams
-from datamodules.language.source import Corpus, Selection, TokenSource, Windows, mixture_of, stream_of
+from datamodules.language.source import Corpus, TokenSource, Windows, stream_of
 
 _FEWEST_WINDOWS = 10
 _SHORTEST_REMAINDER = 256  # Fewer tokens before a cut are not worth a training sample of their own.

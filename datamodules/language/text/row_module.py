@@ -14,13 +14,12 @@ from pydantic import Field
 from datamodules.core.holdout import Hashes, hashed
 from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
 from datamodules.core.manifest.named_files import add_named_files
-from datamodules.core.manifest.roots import Root, as_list, existing
+from datamodules.core.manifest.roots import existing
 from datamodules.core.order.rng import key
 from datamodules.core.schema import Count, datamodule
 from datamodules.core.source import Split
 from datamodules.core.splits import version1
 from datamodules.core.splits.names import split_named
-from datamodules.core.splits.overlap import OverlapError
 from datamodules.core.splits.saved import SavedSplits, packed, probes_of
 from datamodules.core.splits.splits import Splits, raise_first
 from datamodules.core.storage import storage
@@ -30,6 +29,7 @@ from datamodules.language.store.tokenise import Tokenised, tokenise
 from datamodules.language.text import hub
 from datamodules.language.text.files import data_files
 from datamodules.language.text.hub import BUILDERS, describes_itself
+from datamodules.language.text.library_dataset import LibraryDataset
 from datamodules.language.text.module import TokenisingDataModule
 from datamodules.language.text.rows import Rows, read_rows
 
@@ -133,23 +133,6 @@ class RowDataModule(TokenisingDataModule):
     def own_splits(self) -> list[Splits]:
         return [self.splits] if self._reads_files else []
 
-    def _local_files(self) -> list[str]:
-        """Where the library finds the files: all that the result may depend on; none for a dataset on the hub."""
-        roots = self.roots
-        if not roots and self.dataset_path in BUILDERS.values():
-            roots = [path for paths in self._named_files().values() for path in paths]
-        listings = (Listing(Root(root)) for root in (*roots, *self.val_roots) if roots)
-        return [str(files.location(path)) for files in listings for path in files.below()]
-
-    def _named_files(self) -> dict[str, list[Path]]:
-        """The local files that `data_files` names for each split."""
-        groups = self.data_files if isinstance(self.data_files, dict) else {self.train_split: self.data_files or []}
-        start = next(iter(self.roots), Path.cwd())
-        return {
-            name: [Path(path) for pattern in as_list(group) for path in sorted(storage.glob(start / pattern))]  # type: ignore[arg-type]
-            for name, group in groups.items()
-        }
-
     # Splits.
 
     def _from_files(self, encoder: Encoder) -> dict[Split, list[Input]]:
@@ -176,13 +159,25 @@ class RowDataModule(TokenisingDataModule):
 
     def _from_library(self, encoder: Encoder, stack: ExitStack) -> dict[Split, list[Input]]:
         """An input for each split; one that the dataset lacks has no rows. Local files are loaded only if need be."""
-        files, dataset = self._local_files(), str(next(iter(self.roots), self.dataset_path or self.default_dataset))
+        dataset = LibraryDataset(
+            path=self.dataset_path or self.default_dataset,
+            roots=self.roots,
+            val_roots=self.val_roots,
+            name=self.dataset_name,
+            data_files=self.data_files,
+            revision=self.revision,
+            train_split=self.train_split,
+            val_split=self.val_split,
+            holds_out=self.split_policy.replaces_published,
+            allow_overlap=self.allow_overlap,
+        )
+        files = dataset.local_files()
 
         @cache
         def loaded() -> dict[Split, Any]:
             parent = self.store_options(self.max_read_bytes).cache.parent
             scratch = {"cache_dir": stack.enter_context(hub.scratch_folder(parent))} if files else {}
-            return self._load(scratch | self.load_arguments)
+            return dataset.load(self.text_columns(), scratch | self.load_arguments)
 
         def read(split: Split, progress: Reading) -> Iterator[Item]:
             progress.from_table = True
@@ -190,53 +185,10 @@ class RowDataModule(TokenisingDataModule):
             return self.row_items(encoder, enumerate(islice(rows, progress.most_rows), 1), progress)
 
         version = key(storage.version(files), *files) if files else key(*map(hub.version_of, loaded().values()))
-        chosen = self.dataset_name, self.data_files, self.revision, self.train_split, self.val_split, self.val_roots
-        folder = repr((self.roots or dataset, chosen, self.split_policy.replaces_published, self.allow_overlap))
         return {
-            split: [Input(f"the {split} split of {dataset}", split, folder, version, 0, partial(read, split))]
+            split: [Input(f"the {split} split of {dataset}", split, repr(dataset), version, 0, partial(read, split))]
             for split in _SPLITS
         }
-
-    def _load(self, options: dict[str, Any]) -> dict[Split, Any]:
-        options |= {"name": self.dataset_name, "data_files": self.data_files}
-
-        def loaded(roots: list[Path]) -> dict[str, Any]:
-            name, columns = self.dataset_path or self.default_dataset, self.text_columns()
-            if roots:
-                found = hub.load_folder(roots, columns, options)
-            else:
-                found = hub.load(name, columns, revision=self.revision, **options)
-            return dict(found) if isinstance(found, dict) else {self.train_split: found}
-
-        own, apart = loaded(self.roots), loaded(self.val_roots) if self.val_roots else {}
-        for field, name in (("train_split", self.train_split), ("val_split", not apart and self.val_split)):
-            if name and name not in own:
-                raise ConfigError(f"{field} is '{name}', but the dataset has {', '.join(own)}.")
-        offered = apart or own
-        published = [name for name in offered if split_named(name) == "val" and (apart or name != self.train_split)]
-        wanted = [self.val_split, *(published if apart or not self.split_policy.replaces_published else ()), *apart]
-        val = next((name for name in wanted if name in offered), None)
-        test = next((name for name in own if split_named(name) == "test"), None)
-        same = not apart or {storage.stat(root).identity for root in self.val_roots} == {
-            storage.stat(root).identity for root in self.roots
-        }
-        if not self.allow_overlap:
-            self._refuse_overlap(val if same else None)
-            test = None if test in (self.train_split, val if same else None) else test
-        splits: dict[Split, Any] = {
-            "train": own[self.train_split],
-            "val": offered.get(val or ""),
-            "test": own.get(test or ""),
-        }
-        return {name: rows for name, rows in splits.items() if rows is not None}
-
-    def _refuse_overlap(self, val: str | None) -> None:
-        files = self._named_files()
-        trained = {storage.stat(path).identity for path in files.pop(self.train_split, ())}
-        shared = [path for paths in files.values() for path in paths if storage.stat(path).identity in trained]
-        if shared or val == self.train_split:
-            what = shared[0] if shared else f"The split '{val}'"
-            raise OverlapError(f"{what} is both trained and evaluated on. Use other data, or set allow_overlap=true.")
 
     def rows_for(self, split: Split) -> list[Split]:
         """Which of `row_splits` serve a split."""

@@ -17,8 +17,9 @@ from datamodules.core.splits.ranges import Ranges
 from datamodules.core.splits.saved import SavedSplits
 from datamodules.core.splits.splits import Splits
 from datamodules.errors import ConfigError, DataError, NoLabelsError
+from datamodules.language.combined import Selection, mixture_of
 from datamodules.language.mixing import MixedTokenDataModule
-from datamodules.language.source import Selection, TokenSource, mixture_of
+from datamodules.language.source import TokenSource
 
 
 @datamodule
