@@ -34,6 +34,8 @@ def generate(folder: Path) -> None:
     for city in range(1, 8):
         for first in (images, masks):
             shutil.copytree(first, first.with_name(str(city)))
+    for first in (images, masks):  # A Trainer's `setup` needs it.
+        shutil.copytree(first, first.parents[1] / "val" / "8")
 
 
 def _files(data: Path) -> list[list[str]]:
