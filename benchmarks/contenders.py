@@ -53,7 +53,7 @@ def warmed(module: Any) -> Any:
         before, used = used, sum(path.stat().st_size for path in Path(module.cache_dir).rglob("*.shard"))
         if used == before:
             break
-    for path in Path(module.cache_dir).rglob("*.shard"):  # The loader would bring them in over its first seconds.
+    for path in Path(module.cache_dir).rglob("*.shard"):  # The loader would bring them in during its next epoch.
         with path.open("rb") as file:
             while file.read(1 << 20):
                 pass

@@ -13,7 +13,7 @@ import tifffile
 from PIL import Image
 
 import datamodules
-from datamodules.core.cache import CacheSettings, direct, memory, pace, queued, reads
+from datamodules.core.cache import CacheSettings, direct, index, memory, pace, queued, reads
 from datamodules.core.cache.directory import Space
 from datamodules.imaging.decode.tiff import Tiff
 from datamodules.imaging.render import group, reader
@@ -175,9 +175,22 @@ def test_what_is_in_memory_follows_the_free_memory(make, free, fetched, tmp_path
     assert counts[0] == counts[3] == COUNT and counts[1] == 0 and COUNT / 2 <= counts[2] < COUNT
 
 
+def test_a_record_that_fits_in_memory_comes_from_disk_once(make, free, fetched, monkeypatch):
+    monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
+    monkeypatch.setattr(memory, "_SURVEY_SECONDS", 600)
+    expected, free[0] = epoch(make()), 1 << 30
+    loader = make()
+    assert same(epoch(loader, close=False), expected) and len(fetched) == COUNT
+    assert same(epoch(loader), expected) and len(fetched) == COUNT
+
+
+@pytest.mark.parametrize("memory_free", [0, 1 << 30])
 @pytest.mark.parametrize("damage", ["one bit in each page", "cut", "removed"])
-def test_every_read_from_disk_is_checked_and_not_only_the_first(make, free, fetched, tmp_path, damage):
-    expected, loader = epoch(make()), make()
+def test_damage_after_a_record_was_used_is_noticed(make, free, fetched, tmp_path, damage, memory_free, monkeypatch):
+    monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
+    monkeypatch.setattr(memory, "_SURVEY_SECONDS", 600)
+    monkeypatch.setattr(index, "_SECONDS_PER_SHARD", 0)
+    expected, loader, free[0] = epoch(make()), make(), memory_free
     assert same(epoch(loader, close=False), expected) and len(fetched) == COUNT
     for path in tmp_path.rglob("*.shard"):
         content = np.fromfile(path, np.uint8)

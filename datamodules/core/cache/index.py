@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from datamodules.core.cache.shard import ARRAYS, ENTRY, Entries, Ints, map_shard
 from datamodules.core.runtime.jit import kernel
 
 VARIANTS = 5
+_SECONDS_PER_SHARD = 2e-3  # Between checks of the files, which then take a few thousandths of the time.
 ROW = np.dtype(
     [
         *ENTRY.descr,
@@ -23,6 +25,7 @@ ROW = np.dtype(
         ("sums", "i8"),  # The address of the shard's checksums.
         ("mapped", "i8"),  # The address of the shard's content, if that is mapped.
         ("address", "i8", ARRAYS),  # Of the arrays in that mapping, once they have been verified there.
+        ("number", "i4"),  # The row's own.
         ("shard", "i4"),
         ("loaded", "?"),  # Whether the mapping can be read without waiting for the disk.
         ("current", "?"),  # Whether the record's files are known to have its stamp.
@@ -45,12 +48,18 @@ class Variants(Protocol):
 class Shard:
     path: Path
     nbytes: int
+    modified: int
     rows: slice
     name: NDArray[np.uint8]
     """`path` as a C string."""
     sums: NDArray[np.uint32]
-    loaded: bool = False
     stale: int = 0
+
+    def is_unchanged(self) -> bool:
+        with suppress(OSError):
+            state = self.path.stat()
+            return (state.st_size, state.st_mtime_ns) == (self.nbytes, self.modified)
+        return False
 
 
 @kernel
@@ -80,6 +89,7 @@ class Index:
         self._row_of = np.zeros((VARIANTS, count), np.int32)
         self._all: list[Shard] = []  # Dropped ones too, since a read in progress uses their names and checksums.
         self._seen: set[str] = set()
+        self._checked = 0.0
         self._lock, self._scanning = threading.RLock(), threading.Lock()
         self.shards: dict[str, Shard] = {}
         self.mappings: dict[Shard, NDArray[np.uint8]] = {}
@@ -89,14 +99,14 @@ class Index:
         self.most_pixels = 0
         """Of any of those."""
 
-    def rows(self, records: Ints, variants: Variants | None) -> tuple[NDArray[np.int32], Entries, object]:
-        """The records' row numbers, a copy of those rows, and what keeps their addresses valid."""
+    def rows(self, records: Ints, variants: Variants | None) -> tuple[Entries, object]:
+        """A copy of the records' rows, and what keeps their addresses valid."""
         with self._lock:
             if variants is not None and variants.matters(self.most_pixels):
                 numbers = self._row_of[variants.of(self.full[records]), records]
             else:
                 numbers = self._row_of[0].take(records)
-            return numbers, self._table.take(numbers), self.mappings
+            return self._table.take(numbers), self.mappings
 
     def holds(self, records: Ints) -> NDArray[np.bool_]:
         return np.asarray(self._row_of[:, records].any(axis=0))
@@ -124,6 +134,7 @@ class Index:
             return bool(new)
 
     def _adopt(self, path: Path) -> None:
+        modified = path.stat().st_mtime_ns
         entries, sums, length = read_tables(path)
         name = np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
         with self._lock:
@@ -133,8 +144,9 @@ class Index:
             new = self._table[rows]
             new[list(ENTRY.names or ())] = entries
             new["path"], new["sums"], new["shard"] = name.ctypes.data, sums.ctypes.data, len(self._all)
+            new["number"] = np.arange(rows.start, rows.stop)
             new["current"] = path.name.endswith(self._own)
-            self._used, self.shards[path.name] = rows.stop, Shard(path, length, rows, name, sums)
+            self._used, self.shards[path.name] = rows.stop, Shard(path, length, modified, rows, name, sums)
             self._all.append(self.shards[path.name])
             slots = entries["variant"], entries["record"]
             before = self._row_of[slots]
@@ -145,20 +157,29 @@ class Index:
             self.full[entries["record"]] = entries["full"]
             self.most_pixels = max(self.most_pixels, int(entries["full"].prod(axis=1, dtype=np.int64).max()))
 
-    def check_files(self, numbers: NDArray[np.int32], rows: Entries, stamp: Callable[[int], int]) -> None:
+    def check_files(self, rows: Entries, stamp: Callable[[int], int]) -> None:
         """Forget those of the records whose files have changed."""
         current = rows["stamp"] == [stamp(record) for record in rows["record"].tolist()]
         with self._lock:
-            self._table["current"][numbers[current]] = True
-            self._expire(numbers[~current])
+            self._table["current"][rows["number"][current]] = True
+            self._expire(rows["number"][~current])
 
-    def check_mapped(self, numbers: NDArray[np.int32], rows: Entries) -> None:
-        """Verify mapped records, which are then read by address."""
-        addresses = _verified(rows)
+    def check_mapped(self, rows: Entries) -> Ints:
+        """Verify mapped records, which are then read by address. Returns those addresses, or 0 for damage."""
+        numbers, addresses = rows["number"], _verified(rows)
         with self._lock:
             still = self._table["mapped"][numbers] == rows["mapped"]
             self._table["address"][numbers[still]] = addresses[still]
         self.discard(rows["shard"][addresses[:, 0] == 0])
+        return addresses
+
+    def check_shards(self) -> None:
+        """Remove mapped shards that have been written to, since their records are not verified a second time."""
+        if (now := time.monotonic()) > self._checked + _SECONDS_PER_SHARD * len(self.mappings):
+            self._checked = now
+            for shard in self.mappings:
+                if not shard.is_unchanged():
+                    self.discard(self._table["shard"][shard.rows][:1])
 
     def _expire(self, numbers: NDArray[np.int32]) -> None:
         """Stale records would hold their room for ever, so a shard goes once they are half of it."""
@@ -196,20 +217,17 @@ class Index:
         with self._lock:
             return [self.shards[name] for name in sorted(self.shards)]
 
-    def map(self, shard: Shard) -> None:
+    def map(self, shard: Shard, *, loaded: bool) -> None:
         with self._lock, suppress(OSError):
             if shard not in self.mappings and shard.path.name in self.shards:
                 content = map_shard(shard.path, shard.nbytes)
                 self.mappings = self.mappings | {shard: content}
-                self._table["mapped"][shard.rows] = content.ctypes.data
-
-    def set_loaded(self, shard: Shard) -> None:
-        with self._lock:
-            self._table["loaded"][shard.rows] = shard.loaded = shard in self.mappings
+                rows = self._table[shard.rows]
+                rows["mapped"], rows["loaded"] = content.ctypes.data, loaded
 
     def unmap(self, shard: Shard) -> None:
         with self._lock:
             if shard in self.mappings:
                 self.mappings = {other: content for other, content in self.mappings.items() if other is not shard}
                 rows = self._table[shard.rows]
-                rows["mapped"] = rows["address"] = rows["loaded"] = shard.loaded = False
+                rows["mapped"] = rows["address"] = rows["loaded"] = False

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from mmap import MADV_WILLNEED, PAGESIZE
 from typing import NamedTuple
 
 import imagecodecs
@@ -16,10 +17,13 @@ from datamodules.core.cache.index import Index
 from datamodules.core.cache.queued import INTO, OFFSET, PATH, SIZE, disk_queue, read_queued
 from datamodules.core.cache.shard import ARRAYS, MASK, SMALL_MASK, Entries, Ints
 from datamodules.core.runtime.buffers import BufferPool
-from datamodules.core.runtime.jit import brief, kernel
+from datamodules.core.runtime.jit import brief, kernel, pointer
+from datamodules.core.runtime.libc import madvise
 from datamodules.core.runtime.limits import usable_cores
 
 _UNREADABLE, _DAMAGED = 1, 2
+_ADVICE_BYTES = 128 << 10  # The system reads no more than its read-ahead size for one call.
+_BYTES = np.zeros(1, np.uint8)  # A type, for pointers.
 _LARGE_BYTES = 6 << 20  # Such a read keeps a disk busy by itself.
 
 
@@ -36,6 +40,8 @@ def _ranges(rows: Entries, lines: Ints) -> tuple[Ints, int]:
     ranges, total = np.zeros((len(rows), ARRAYS, 4), np.int64), 0
     for number in range(len(rows)):
         row = rows[number]
+        if row.mapped:
+            continue
         # Unpacking all of a mask costs about as much as reading a quarter of it.
         small = row.size[SMALL_MASK] > 0 and 4 * (lines[number, 1] - lines[number, 0]) > row.shape[MASK, 0]
         for part in (0, SMALL_MASK if small else MASK):
@@ -76,8 +82,26 @@ def _read(rows: Entries, ranges: Ints, into: int, flags: int, queue: int) -> tup
     return addresses, faults
 
 
+@kernel
+def _load(rows: Entries) -> int:
+    """Have the system read mapped records into the page cache, and nothing around them. The result means nothing."""
+    mapped, total = [number for number in range(len(rows)) if rows[number].mapped], 0
+    for number in mapped:
+        row = rows[number]
+        first, end = row.start[0] // PAGESIZE * PAGESIZE, row.start[-1] + row.size[-1]
+        for start in range(first, end, _ADVICE_BYTES):
+            madvise(row.mapped + start, min(end - start, _ADVICE_BYTES), MADV_WILLNEED)
+    for number in mapped:  # Touching an image's last byte waits for it.
+        row = rows[number]
+        total += pointer(row.mapped + row.start[0], _BYTES)[row.size[0] - 1]
+    return total
+
+
 class DiskReads:
-    """Every byte that is served has just been checked against its band's checksum."""
+    """Every byte that is served has just been checked against its band's checksum.
+
+    A record of a mapped shard is read whole, and stays in memory. Of the others, only the lines that are asked for.
+    """
 
     def __init__(self, index: Index) -> None:
         self._index, self._buffers, self._compiled = index, BufferPool(), False
@@ -85,19 +109,24 @@ class DiskReads:
         self._threads = ThreadPoolExecutor(usable_cores() + 2, "datamodules-cache-read")
         self._large_reads = threading.Semaphore(usable_cores() // 2 + 1)
 
-    def start(self, rows: Entries, lines: Ints) -> Future[Fetched]:
-        """Begin to read each record's arrays from line `lines[:, 0]` up to `lines[:, 1]`."""
+    def start(self, rows: Entries, lines: Ints, mappings: object) -> Future[Fetched]:
+        """Begin to read each record's arrays from line `lines[:, 0]` up to `lines[:, 1]`.
+
+        `mappings` is what keeps the addresses in `rows` valid.
+        """
         if not self._compiled:  # Here, or that would count as the disk's time.
             _read(rows[:0], _ranges(rows[:0], lines)[0], 0, 0, 0)
+            _load(rows[:0])
             self._compiled = True
         try:
-            return self._threads.submit(self._fetch, rows, lines)
+            return self._threads.submit(self._fetch, rows, lines, mappings)
         except RuntimeError:  # The cache is closed, or the interpreter is shutting down.
             done: Future[Fetched] = Future()
-            done.set_result(self._fetch(rows, lines))
+            done.set_result(self._fetch(rows, lines, mappings))
             return done
 
-    def _fetch(self, rows: Entries, lines: Ints) -> Fetched:
+    def _fetch(self, rows: Entries, lines: Ints, mappings: object) -> Fetched:
+        _load(rows)
         ranges, size = _ranges(rows, lines)
         buffer = direct.aligned(self._buffers, size)
         with self._large_reads if size > _LARGE_BYTES else nullcontext(), disk_queue() as queue:
@@ -105,13 +134,20 @@ class DiskReads:
         if faults.any():
             self._index.discard(rows["shard"][faults == _DAMAGED])
             self._index.scan()
-        owners = [buffer]
+        owners = [buffer, mappings]
         for number in np.flatnonzero((addresses[:, SMALL_MASK] != 0) & (faults == 0)).tolist():
             at, (_, whole, small) = addresses.item(number, SMALL_MASK) - buffer.ctypes.data, rows["size"][number]
             owners.append(mask := direct.aligned(self._buffers, int(whole)))
             imagecodecs.lz4_decode(buffer[at : at + small].tobytes(), out=mask.data)
             addresses[number, MASK] = mask.ctypes.data
         return Fetched(addresses[:, :2], faults > 0, owners)
+
+    def finish(self, rows: Entries, fetched: Fetched) -> Fetched:
+        """Verify the mapped records of a read. The caller does this, since it is work for a core and not a wait."""
+        if (mapped := rows["mapped"] != 0).any():
+            fetched.addresses[mapped] = self._index.check_mapped(rows[mapped])[:, :2]
+            fetched.failed[mapped] = fetched.addresses[mapped, 0] == 0
+        return fetched
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

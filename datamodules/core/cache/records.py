@@ -91,22 +91,22 @@ class RecordCache:
         A caller that needs `whole` records gets those that fit in memory from there even before they are loaded.
         """
         index = self._index
+        index.check_shards()
+        self._upkeep.tick()
         look = partial(index.rows, records, variants)
-        numbers, rows, owner = look()
+        rows, owner = look()
         if rows["address"][:, 0].all():
-            self._upkeep.tick()
             return Found(rows, owner, in_memory=True)
-        if not numbers.all():
-            self._catch_up(records[numbers == 0])
-            numbers, rows, owner = look()
-        if (unchecked := (numbers > 0) & ~rows["current"]).any():
-            index.check_files(numbers[unchecked], rows[unchecked], stamp)
-            numbers, rows, owner = look()
-        waiting = rows["current"] & (rows["mapped"] != 0) & (rows["address"][:, 0] == 0)
-        if (ready := waiting & (rows["loaded"] | whole)).any():
-            index.check_mapped(numbers[ready], rows[ready])
-            numbers, rows, owner = look()
-        self._upkeep.tick(load=bool((waiting & ~ready).any()))
+        if not rows["number"].all():
+            self._catch_up(records[rows["number"] == 0])
+            rows, owner = look()
+        if (unchecked := (rows["number"] > 0) & ~rows["current"]).any():
+            index.check_files(rows[unchecked], stamp)
+            rows, owner = look()
+        unverified = rows["current"] & (rows["mapped"] != 0) & (rows["address"][:, 0] == 0)
+        if (ready := unverified & (rows["loaded"] | whole)).any():
+            index.check_mapped(rows[ready])
+            rows, owner = look()
         return Found(rows, owner)
 
     def absent(self, records: Ints) -> Ints:

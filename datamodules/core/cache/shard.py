@@ -17,7 +17,7 @@ from datamodules.core.cache.checksum import BAND, SUM_BYTES, checksum
 from datamodules.core.cache.direct import PAGE, padded
 from datamodules.core.runtime.buffers import BufferPool
 from datamodules.core.runtime.jit import kernel
-from datamodules.core.runtime.libc import MADV_HUGEPAGE, advise, memcpy
+from datamodules.core.runtime.libc import memcpy
 
 FORMAT = 4
 ARRAYS = 3
@@ -149,7 +149,6 @@ def map_shard(path: Path, length: int) -> NDArray[np.uint8]:
     except RuntimeError as error:
         raise OSError(str(error)) from None
     content.flags.writeable = False
-    advise(content, MADV_HUGEPAGE)  # Then loading it takes a tenth of the CPU time.
     return content
 
 

@@ -46,10 +46,6 @@ class Writer:
         self.may_buffer = False
         """Whether there is memory to spare for writes that the disk cannot keep up with."""
 
-    @property
-    def behind(self) -> bool:
-        return self._queued_bytes > _QUEUE_BYTES // 2
-
     def takes(self, records: Any, sizes: Any) -> Any:
         """Whether each of `records` would be written now, if it had so many bytes."""
         draft, accepting = self._draft, not self._closed and self._queued_bytes < _QUEUE_BYTES

@@ -1,13 +1,10 @@
-"""C functions, most of them for kernels to call."""
+"""C functions that kernels can call."""
 
 import ctypes
-import sys
 from typing import Any
 
-import numpy as np
 from llvmlite import binding
 from numba import types
-from numpy.typing import NDArray
 
 LIBC = ctypes.CDLL(None)
 
@@ -22,17 +19,11 @@ def external(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> A
     return types.ExternalFunction(f"datamodules_{name}", result(*arguments))
 
 
-def advise(memory: NDArray[np.uint8], advice: int) -> bool:
-    """Linux's `madvise` for an array that starts on a page. Returns whether the system took the advice."""
-    place = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory))
-    return sys.platform == "linux" and LIBC.madvise(*place, advice) == 0
-
-
-MADV_HUGEPAGE, MADV_POPULATE_READ = 14, 22
 open_file = external(LIBC, "open", types.int32, types.uintp, types.int32)
 close_file = external(LIBC, "close", types.int32, types.int32)
 pread = external(LIBC, "pread", types.intp, types.int32, types.uintp, types.intp, types.int64)
 lseek = external(LIBC, "lseek", types.int64, types.int32, types.int64, types.int32)
 fadvise = external(LIBC, "posix_fadvise", types.int32, types.int32, types.int64, types.int64, types.int32)
+madvise = external(LIBC, "madvise", types.int32, types.uintp, types.uintp, types.int32)
 syscall = external(LIBC, "syscall", types.int64, *[types.int64] * 6)
 memcpy = external(LIBC, "memcpy", types.uintp, types.uintp, types.uintp, types.uintp)

@@ -39,7 +39,7 @@ from datamodules.imaging.render.resize import smaller_copy
 from datamodules.imaging.source import Box, ImageSource, Pixels, Record
 
 _READ_BYTES, _DECODED_BYTES = 3 << 20, 25 << 20  # In one piece.
-_READS_AHEAD = 10
+_READS_AHEAD = 6
 _NOT_FOUND = np.empty(0)
 
 
@@ -177,20 +177,23 @@ class Group:
         self._owners = []
 
     def _start_read(self, rows: Ints, lines: Ints) -> Future[Fetched]:
-        assert self._known.cache is not None
-        return self._known.cache.disk.start(self._known.found[self._part.start + rows], lines[rows])
+        known = self._known
+        assert known.cache is not None
+        return known.cache.disk.start(known.found[self._part.start + rows], lines[rows], known.owner)
 
     def _finish_read(self, rows: Ints, read: Future[Fetched]) -> Ints:
         """Wait for rows from disk. Returns those that were damaged or too slow, now read from the source instead."""
         assert self._known.cache is not None
-        pace, began, failed = self._known.cache.pace, time.perf_counter(), rows
+        cache, began, failed, fetched = self._known.cache, time.perf_counter(), rows, None
         if not read.done():
             about_to_wait()
         with suppress(TimeoutError):
-            fetched = read.result(pace.patience(len(rows)))
+            fetched = read.result(cache.pace.patience(len(rows)))
+        cache.pace.waited(len(rows), time.perf_counter() - began)
+        if fetched is not None:
+            fetched = cache.disk.finish(self._known.found[self._part.start + rows], fetched)
             self.planes[:, rows, ADDRESS], failed = fetched.addresses.T, rows[fetched.failed]
             self._owners.append(fetched.owner)
-        pace.waited(len(rows), time.perf_counter() - began)
         began = time.perf_counter()
         for row in failed.tolist():
             self.held[row] = record = self._read(self._known, self._part.start + row)
