@@ -37,6 +37,13 @@ def memory_taken(leave: float | None) -> Iterator[None]:
         yield
 
 
+def _forget(data: Path) -> None:
+    """Drop files from the page cache, where those of a dataset that is larger than memory would not be."""
+    for path in filter(Path.is_file, data.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _loop(module: Any, epochs: int) -> list[float]:
     rates = []
     with closing(module.train_dataloader()) as loader:
@@ -89,7 +96,9 @@ def run(name: str, data: Path, options: argparse.Namespace) -> str:
         stack.enter_context(memory_taken(options.free and options.free * 1e9))
         free = free_memory()
         time_peers()
+        _forget(data)
         (uncached,) = timed(module(use_worker_cache=False), 1)
+        _forget(data)
         rates = timed(cached := module(cache_dir=scratch / "cache"), options.epochs)
         time_peers()
         records, size = _cached(scratch / "cache")

@@ -17,7 +17,7 @@ _SETTINGS = {"batch_size": 1, "augment_data": False}
 
 
 def generate(folder: Path) -> None:
-    """Three copies of one scan, uncompressed."""
+    """Four copies of one scan, uncompressed."""
     (scans := folder / "image_files").mkdir()
     (annotations := folder / "annotations" / "v1.0.0").mkdir(parents=True)
     seg = np.zeros((*SHAPE, 6), np.bool_)
@@ -25,11 +25,11 @@ def generate(folder: Path) -> None:
         seg[70 * tissue : 70 * tissue + 20, 100:400, 40:120, tissue] = True
     with h5py.File(scans / "MTR_000.h5", "w") as file:
         file.update(echo1=np.random.default_rng(0).integers(0, 4000, SHAPE, np.int16), seg=seg)
-    for number in (1, 2):
-        shutil.copy(scans / "MTR_000.h5", scans / f"MTR_{number:03}.h5")
-    (annotations / "train.json").write_text(
-        json.dumps({"images": [{"file_name": path.name} for path in scans.iterdir()]})
-    )
+    for split, numbers in (("train", (0, 1, 2)), ("val", (3,))):  # A Trainer's `setup` needs the second.
+        names = [f"MTR_{number:03}.h5" for number in numbers]
+        for name in set(names) - {"MTR_000.h5"}:
+            shutil.copy(scans / "MTR_000.h5", scans / name)
+        (annotations / f"{split}.json").write_text(json.dumps({"images": [{"file_name": name} for name in names]}))
 
 
 class _Volumes(torch.utils.data.Dataset[Any]):
