@@ -111,7 +111,7 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
             mixing = ["mixup_alpha", "cutmix_alpha", "label_smoothing"]
             return replaced | {"noaugment": [*recipe, *mixing, "transforms", "val_transforms"]}
         if self.transforms is not None:
-            return replaced | {"transforms": recipe}
+            return replaced | {"transforms": [*recipe, "image_size"]}
         return replaced if self.val_transforms is None else replaced | {"val_transforms": evaluation}
 
     def use_defaults(self, values: Mapping[str, Any]) -> None:

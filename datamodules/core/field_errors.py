@@ -46,7 +46,8 @@ def explain(faults: Iterable[Any], given: Mapping[str, Any], key: str = "") -> s
         else:
             within = f" ({inner[-1]})" if inner and fault["type"].startswith(("missing", "extra", "unexpected")) else ""
             is_secret = name == "storage_options" or "://" in str(given.get(name))
-            place = f"{place} has {_BRIEF.repr(given[name])}" if name in given and not is_secret else place
+            if name in given and not is_secret and "\n" not in (shown := _BRIEF.repr(given[name])):  # Not an array.
+                place = f"{place} has {shown}"
             causes.setdefault(str(place), []).append(fault["msg"] + within)
     lines = (f"{place}{': ' if place else ''}{either(each)}." for place, each in causes.items())
     return "\n".join(lines).replace("?.", "?")

@@ -76,7 +76,7 @@ def _as_bytes(pixels: Pixels, name: str) -> Pixels:
     return rounded
 
 
-def _ends_in_alpha(images: Sequence[Pixels]) -> bool:
+def ends_in_alpha(images: Sequence[Pixels]) -> bool:
     """Whether a fourth channel is opacity, which is more often full than partial. A band such as infrared is not."""
     fourth = [pixels[:, :, 3] for pixels in images if pixels.shape[2] == 4]
     opaque = sum(np.count_nonzero(values == 255) for values in fourth)
@@ -106,7 +106,7 @@ def depth_of(
     if all(map(_has_eight_bits, images.values())):
         images = {name: _as_bytes(pixels, name) for name, pixels in images.items()}
         channels = {pixels.shape[2] for pixels in images.values()} - {1, 3}
-        is_photograph = not channels or (channels == {4} and _ends_in_alpha(list(images.values())))
+        is_photograph = not channels or (channels == {4} and ends_in_alpha(list(images.values())))
         if not images or (bands is None and is_photograph):
             return None
     outlines = {name: _outline(pixels) for name, pixels in images.items()}

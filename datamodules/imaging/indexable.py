@@ -1,7 +1,7 @@
 """Any indexable of (picture, target) as a source."""
 
-import operator
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,8 @@ from datamodules.imaging.array_pixels import channels_last, depth_of, in_format
 from datamodules.imaging.decode.bands import PixelFormat
 from datamodules.imaging.depth import Depth, spread
 from datamodules.imaging.source import ImageSource, Record
+
+_PICTURE_KEYS, _TARGET_KEYS = ("image", "img"), ("label", "labels", "target")
 
 
 def _is_picture(item: Any) -> bool:
@@ -41,7 +43,7 @@ def _listed_targets(dataset: Any) -> Any:
 
 
 class Indexable(ImageSource):
-    """A torchvision dataset, a list of pairs, or a pair of sequences. Targets are class indices, or masks.
+    """A torchvision dataset, a list of pairs, or a pair of sequences. Targets are classes, or masks.
 
     Pictures alone have the label -1. Those with more bands or depth than 8-bit RGB keep them.
 
@@ -57,14 +59,22 @@ class Indexable(ImageSource):
         self._targets = _by_position(samples[1]) if columns else None
         if columns and len(samples[0]) != len(samples[1]):
             raise DataError(f"There are {len(samples[0])} pictures and {len(samples[1])} targets.")
+        if len(self) and isinstance(self._pictures[0], str | os.PathLike):
+            raise DataError("These are paths, and not images. To read files, use the `table` module with a DataFrame.")
         self._unlabelled = not columns and len(self) > 0 and _is_picture(self._pictures[0])
+        self.classes: list[str] = list(map(str, getattr(samples, "classes", ())))
+        self.numbers: dict[str, int] = {}
+        """If the targets are names: each one's position in `classes`."""
         if self._unlabelled:
             self.labels = np.full(len(self), -1)
-        elif len(self) and np.ndim(self._pair(0)[1]) >= 2:
+        elif len(self) and np.ndim(first := self._pair(0)[1]) >= 2 and np.prod(np.shape(first)) > 1:
             self.mask_dtype = np.uint8
         else:
-            self.labels = np.array([self._label(*entry) for entry in enumerate(self._all_targets())], np.int64)
-        self.classes: list[str] = list(map(str, getattr(samples, "classes", ())))
+            targets = list(self._all_targets())
+            if targets and isinstance(targets[0], str):
+                self.classes = sorted({str(target) for target in targets if isinstance(target, str)})
+                self.numbers = {name: number for number, name in enumerate(self.classes)}
+            self.labels = np.array([self._label(*entry) for entry in enumerate(targets)], np.int64)
 
     def __len__(self) -> int:
         return len(self._pictures)
@@ -76,8 +86,12 @@ class Indexable(ImageSource):
     def _pair(self, index: int) -> tuple[Any, Any]:
         if self._targets is not None:
             return self._pictures[index], self._targets[index]
-        if not isinstance(pair := self._pictures[index], tuple | list) or len(pair) != 2:
-            raise DataError(f"{self.name(index)} is a {type(pair).__name__}, not a pair of a picture and its target.")
+        pair = item = self._pictures[index]
+        if isinstance(item, Mapping):  # As Hugging Face's datasets and MONAI's give.
+            pair = [item[key] for key in _PICTURE_KEYS if key in item][:1]
+            pair += [item[key] for key in _TARGET_KEYS if key in item][:1]
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise DataError(f"{self.name(index)} is a {type(item).__name__}, not a pair of a picture and its target.")
         return pair[0], pair[1]
 
     def _all_targets(self) -> Any:
@@ -86,10 +100,21 @@ class Indexable(ImageSource):
         return (self._pair(index)[1] if listed is None else listed[index] for index in range(len(self)))
 
     def _label(self, index: int, target: Any) -> int:
+        """The class of a name, a whole number or a one-hot row."""
+        if self.numbers:
+            if isinstance(target, str) and target in self.numbers:
+                return self.numbers[target]
+            raise DataError(f"{self.name(index)} has the target {target!r}, which is not a class's name.")
         value = np.asarray(target)
-        if value.size != 1 or value.dtype.kind not in "iub" or value.item() < 0:
-            raise DataError(f"{self.name(index)} has the target {target!r}, which is not a class's number.")
-        return operator.index(value.item())
+        if value.dtype.kind in "iubf":
+            if value.size == 1 and 0 <= value.item() < 1 << 63 and value.item() % 1 == 0:
+                return int(value.item())
+            if value.ndim == 1 and np.count_nonzero(value) == 1 and value.max() == 1:
+                return int(value.argmax())
+        raise DataError(
+            f"{self.name(index)} has the target {target!r}, which is not a class's number. For several labels or a "
+            "regression, use the `table` module."
+        )
 
     @cached_property
     def fingerprint(self) -> str:

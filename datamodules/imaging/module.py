@@ -29,7 +29,7 @@ from datamodules.imaging.render.user.job import TransformBatcher, with_targets
 from datamodules.imaging.render.user.scale import training_scale
 from datamodules.imaging.source import ImageSource, Pixels
 
-_PROBE_SIDE = 1024
+PROBE_SIDE = 1024
 
 
 def _finite(source: ImageSource, collate: Callable[[Rendered], Any], parts: Rendered) -> Any:
@@ -124,7 +124,7 @@ class ImageDataModule(DataModule):
         for record in range(min(source.record_count, 16)):
             with suppress(DataError):  # It is reported when its batch is read.
                 return self.transform_input(whole(source.read(record).image))
-        return self.transform_input(np.ones((_PROBE_SIDE, _PROBE_SIDE, source.channels), source.dtype))
+        return self.transform_input(np.ones((PROBE_SIDE, PROBE_SIDE, source.channels), source.dtype))
 
     def transform_input(self, picture: Pixels) -> Pixels:
         """A whole picture, at the size in which training hands it to `transform`."""

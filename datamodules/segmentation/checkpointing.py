@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from datamodules.core.model_inputs import ModelInputs, listed
 from datamodules.core.module import DataModule
+from datamodules.core.schema import primitive
 from datamodules.core.source import Source, Split
 from datamodules.core.splits.names import folded
 from datamodules.errors import ConfigError
 from datamodules.imaging.eval_config import eval_config
-from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.source import ImageSource
 from datamodules.segmentation.samples.pairs import Pairs
 from datamodules.segmentation.samples.patches import pictures_of
@@ -25,17 +25,17 @@ def _are_placeholders(names: Sequence[str]) -> bool:
 
 def segmentation_config(module: Any, source: ImageSource) -> dict[str, Any] | None:
     """None for volumes."""
-    if not isinstance(module, ImageDataModule) or not isinstance(pairs := pictures_of(source), Pairs):
+    if not isinstance(pairs := pictures_of(source), Pairs):
         return None
-    config, stored = eval_config(module, source), pairs.format
+    config, stored = eval_config(module, source, module.white_level(source)), pairs.format
     config["bands"] = stored.bands and list(stored.bands)
-    if multiple := vars(module).get("pad_to_multiple"):
+    if multiple := module.pad_to_multiple:
         config.pop("other_steps", None)
         config["pad_to_multiple"] = multiple
     if stored.size is not None:
         config |= {"resize": list(stored.tile(stored.size)), "resize_mode": "stretch", "interpolation": "bicubic"}
         config |= {"repeat_to": list(stored.size)} if stored.tile(stored.size) != stored.size else {}
-    if vars(module)["normalize_data_method"] == "standard_score":
+    if module.standardises:
         config = {name: value for name, value in config.items() if name not in ("mean", "std")} | {"standardize": True}
     return config
 
@@ -43,14 +43,16 @@ def segmentation_config(module: Any, source: ImageSource) -> dict[str, Any] | No
 class MaskCheckpointing(DataModule):
     family: ClassVar[str] = "segmentation"
     preprocessing_fields: ClassVar[tuple[str, ...]] = (
-        *("image_shape", "max_image_shape", "bands", "normalize_data_method", "mean", "std"),
+        *("image_shape", "max_image_shape", "bands", "normalize_data_method", "mean", "std", "max_value"),
         *("crop_shape", "patch_grid", "patch_overlap", "pad_to_multiple", "loss", "ignore_index"),
         *("echo_type", "slices", "align_slices", "spacing", "intensity_window"),
     )
 
     def describe_inputs(self: Any) -> dict[str, Any]:
         config = segmentation_config(self, self.source("train"))
-        return {"class_names": list(self.class_names), "num_classes": self.class_count, "config": config}
+        found = {"depth": primitive(self.depth), "zeros_are_gaps": self.zeros_are_gaps} if config else {}
+        names = list(self.class_names)
+        return {"class_names": names, "num_classes": self.class_count, "found": found, "config": config}
 
     def follow_checkpoint(self, record: ModelInputs | None, stage: str | None = None) -> None:
         super().follow_checkpoint(record, stage)
@@ -60,13 +62,15 @@ class MaskCheckpointing(DataModule):
     def _settings_from(self, record: ModelInputs) -> dict[str, Any]:
         """Without the defaults of the checkpoint's dataset that did nothing there, which another one would refuse."""
         settings = super()._settings_from(record)
+        if record.config and record.config.get("standardize"):
+            settings.pop("max_value", None)
         final = settings | {name: vars(self)[name] for name in self._chosen & settings.keys()}
         return {name: value for name, value in settings.items() if final.get(NEEDED_BY.get(name, ""), True)}
 
     def new_pairs(self: Any, rows: Sequence[tuple[str, ...]]) -> Pairs:
         """Image files without masks, read as the checkpoint's training images were."""
         config = self.trained_on.config
-        bands = getattr(self, "bands", config["bands"])
+        bands = getattr(self, "bands", None) or config["bands"]
         image_format = self.image_format(
             len(bands or ()) or config["channels"], config["dtype"], bands and tuple(bands)
         )

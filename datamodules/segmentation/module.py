@@ -19,14 +19,13 @@ from datamodules.errors import ConfigError
 from datamodules.imaging.augment.color import ColorJitter
 from datamodules.imaging.augment.depth import InRange
 from datamodules.imaging.augment.geometric import RandomCrop, RandomFlip, RandomTurn
-from datamodules.imaging.augment.recipe import Normalization, Recipe
+from datamodules.imaging.augment.recipe import Recipe
 from datamodules.imaging.batch import Batch, IndexedBatch, make_batch
-from datamodules.imaging.decode.bands import is_gap_mark
-from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.render.job import Rendered, Rendering
 from datamodules.imaging.source import ImageSource, Pixels, white
-from datamodules.segmentation.base import EmptyIsNull, Finite, SegmentationBase
+from datamodules.segmentation.base import EmptyIsNull
 from datamodules.segmentation.checkpointing import NEEDED_BY
+from datamodules.segmentation.normalization import NormalizedDataModule, standardise
 from datamodules.segmentation.results.export import export_hdf5
 from datamodules.segmentation.results.stitcher import Stitcher
 from datamodules.segmentation.results.untransform import Untransform
@@ -44,7 +43,7 @@ _MODELZOO_BRIGHTNESS = 0.2
 
 
 @datamodule
-class SegmentationDataModule(SegmentationBase, ImageDataModule):
+class SegmentationDataModule(NormalizedDataModule):
     """Batches of a float (B, C, H, W) image and a target. A dataset writes `find_records` and `build_pairs`."""
 
     augmentations: ClassVar[Recipe] = (RandomFlip(),)
@@ -83,21 +82,9 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
         description="How far brightness, contrast, saturation and hue vary in training, as in torchvision; one number "
         "sets the first three. Null: as `augment_data` has it.",
     )
-    normalize_data_method: Literal["zero_centered", "zero_one", "standard_score"] | None = Field(
-        default="zero_centered",
-        description="Scale black and white to -1 and 1, or to 0 and 1; or standardise each sample. Null: as stored.",
-    )
-    mean: Finite | list[Finite] | None = Field(
-        default=None, description="With `std`, replaces `normalize_data_method`. On the 0 to 1 scale, by channel."
-    )
-    std: Positive | list[Positive] | None = Field(default=None, description="Goes with `mean`.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.mean is None) != (self.std is None):
-            raise ConfigError("Set both mean and std, or neither.")
-        if self.mean is not None and self._standardises:
-            raise ConfigError("Set mean and std, or normalize_data_method=standard_score, not both.")
         if self.scale_range and self.scale_range[0] > self.scale_range[1]:
             raise ConfigError(f"scale_range must be [smallest, largest], not {list(self.scale_range)}.")
         extras = {
@@ -136,7 +123,7 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
 
     def image_format(self, channels: int, dtype: str = "uint8", bands: tuple[int, ...] | None = None) -> ImageFormat:
         """What the fields make of pictures that are stored so."""
-        marks_gaps = self._standardises and dtype == "float32"
+        marks_gaps = self.standardises and dtype == "float32"
         if self.image_shape is None:
             return ImageFormat(channels, dtype=dtype, bands=bands, marks_gaps=marks_gaps)
         wanted = (*self.image_shape, channels)[2]
@@ -196,32 +183,13 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
         sized = self.image_shape is not None or (self.patch_grid and self.crop_shape is not None)
         return sized and self.own_transform(split) is None
 
-    @property
-    def _standardises(self) -> bool:
-        return self.normalize_data_method == "standard_score"
-
-    def _normalization(self, source: ImageSource) -> Normalization:
-        method, channels, dtype = self.normalize_data_method, source.channels, np.dtype(source.dtype)
-        if self.mean is not None and self.std is not None:
-            return Normalization.of(self.mean, self.std, channels, dtype)
-        if method in ("zero_centered", "zero_one"):
-            if dtype.kind == "i":
-                raise ConfigError(
-                    f"{method} is for unsigned pictures, not {dtype}. Use standard_score, or mean and std."
-                )
-            return Normalization.of(*((0.5, 0.5) if method == "zero_centered" else (0.0, 1.0)), channels, dtype)
-        fill = 128 if self._standardises and dtype == np.uint8 else 0
-        return Normalization(
-            np.ones(channels, np.float32), np.zeros(channels, np.float32), np.full(channels, fill, dtype)
-        )
-
     def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
         narrow = torch.uint8 if source.mask_dtype == np.uint8 else torch.int32
         return Rendering(
             recipes=partial(_every_epoch, self._recipe(source, split)),
             collate=partial(self._collate, source, split),
-            normalization=self._normalization(source),
-            image_dtype=torch.float32 if self._standardises else None,  # Stored values can overflow 16-bit floats.
+            normalization=self.normalization(source),
+            image_dtype=torch.float32 if self.standardises else None,  # Stored values can overflow 16-bit floats.
             mask_fill=self._mask_fill,
             mask_dtype={"bce": self.float_dtype, "multilabel_bce": narrow}.get(self.loss, torch.int64),
         )
@@ -247,22 +215,20 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
         crop = RandomCrop(self._crop, self.scale_range or (1.0, 1.0))
         if (foreground := self.foreground()) is not None:
             crop = ForegroundCrop(crop.shape, crop.scale, source=source, foreground=foreground)
-        fill = float(np.median(self._normalization(source).fill.astype(np.float64)))
+        fill = float(np.median(self.normalization(source).fill.astype(np.float64)))
         turn = (RotateWithMask(self.rotation, fill, self._mask_fill),) if self.rotation else ()
         return (crop, *extras, *padding, *turn, *in_range)
 
     def _used_share(self, source: ImageSource) -> float:
         """Contrast varies about the middle of the range that pictures use. The type's own could make them all black."""
-        if source.dtype == np.float32:  # An offset would hide the gaps' marks, and standardising takes it away again.
-            return 0.0 if self._standardises else 1.0
-        if not isinstance(pairs := pictures_of(source), Pairs):
-            return 1.0
-        return self.remember("peak", pairs.peak) / white(source.dtype)
+        if source.dtype == np.float32 and self.standardises:
+            return 0.0  # An offset would hide the gaps' marks, and standardising takes it away again.
+        return 1.0 if self.depth is None else (self.given_white or self.depth.peak) / white(source.dtype)
 
     def _collate(self, source: ImageSource, split: Split, parts: Rendered) -> Batch | IndexedBatch:
         image = parts.views[0]
-        if self._standardises:
-            _standardise(image, self._unpadded_sizes(source, split, parts), has_marks=source.dtype == np.float32)
+        if self.standardises:
+            standardise(image, self._unpadded_sizes(source, split, parts), self.gaps(source, image, parts.mask))
         if split == "train" and self.augment_data == "modelzoo":
             for picture, draw in zip(image, parts.step.draws("brightness").uniform().tolist(), strict=True):
                 if draw < 0.5:
@@ -292,9 +258,9 @@ class SegmentationDataModule(SegmentationBase, ImageDataModule):
 
     def displayed(self, image: Pixels, split: Split) -> Pixels | None:
         source = self.source(split)
-        if self._standardises or white(source.dtype) != 0xFF:
+        if self.standardises or white(source.dtype) != 0xFF:
             return None
-        return self._normalization(source).undo(image)
+        return self.normalization(source).undo(image)
 
     def save_predictions(self, folder: Path, maps: Iterable[tuple[str, Pixels]]) -> None:
         """PNGs of class indices, with the classes' colours as their palette.
@@ -323,17 +289,3 @@ def _extremes(shapes: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
     """The tallest and the widest of some sizes, in pixels and in proportion. A crop would cut one of those."""
     measures = (lambda s: s[0], lambda s: s[1], lambda s: s[0] / s[1], lambda s: s[1] / s[0])
     return {max(shapes, key=measure) for measure in measures if shapes}
-
-
-def _standardise(image: torch.Tensor, sizes: Sequence[Sequence[int]], *, has_marks: bool) -> None:
-    """In place, over each sample's channels together. Padding and missing values stay out of it, and become 0."""
-    for picture, (height, width) in zip(image, sizes, strict=True):
-        inside = picture[:, :height, :width]
-        gaps = is_gap_mark(inside) if has_marks else None
-        known = inside if gaps is None or not gaps.any() else inside[~gaps]
-        if known.numel():
-            spread, centre = torch.std_mean(known, correction=min(known.numel() - 1, 1))
-            inside.sub_(centre).div_(spread.where(spread > 0, 1))
-        if gaps is not None and known is not inside:
-            inside.masked_fill_(gaps, 0)
-        picture[:, height:], picture[:, :, width:] = 0, 0

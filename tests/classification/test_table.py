@@ -205,3 +205,53 @@ def test_simclr_takes_tables_and_arrays():
     ):
         views, target = next(iter(datamodules.create("simclr", **common | fields).train_dataloader()))
         assert [view.shape for view in views] == [(12, 3, 8, 8)] * 2 and set(target.tolist()) == labels
+
+
+VECTORS = [[number % 2, number // 2 % 2, 0] for number in range(12)]
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize(
+    ("task", "cells", "expected"),
+    [
+        ("multilabel", VECTORS, VECTORS),
+        ("multilabel", list(np.array(VECTORS, float)), VECTORS),
+        ("regression", [np.array([number, -0.5]) for number in range(12)], [[number, -0.5] for number in range(12)]),
+        ("multiclass", np.eye(3, dtype=int).tolist() * 4, [0, 1, 2] * 4),
+    ],
+)
+def test_a_column_of_vectors(task, cells, expected, saved):
+    rows = frame(label=cells)
+    module = table(rows, task=task) if saved else table(table=rows, task=task)
+    assert list(targets(module).values()) == expected
+    assert module.class_names[:2] == ["label[0]", "label[1]"]
+
+
+def test_minus_one_is_no_unless_there_are_zeros_too():
+    signs = frame(young=[1, -1] * 6, bald=[-1] * 12)
+    fields = {"task": "multilabel", "target_columns": ["young", "bald"]}
+    assert list(targets(table(table=signs, **fields)).values()) == [[1, 0], [0, 0]] * 6
+    with pytest.raises(DataError, match="young is '-1', not 0 or 1"):
+        table(table=signs.assign(bald=0), **fields).setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("cells", "remedy"),
+    [
+        (["cat", "dog", "cat|dog"], "task=multilabel"),
+        ([["cat"], ["dog"], ["cat", "dog"]], "task=multilabel"),
+        ([1.5, 2.25, 4], "task=regression"),
+    ],
+)
+def test_the_targets_of_another_task_are_not_taken_for_classes(cells, remedy):
+    with pytest.raises(DataError, match=remedy):
+        table(frame(label=cells * 4)).setup("fit")
+
+
+@pytest.mark.parametrize("folder", ["/kaggle/input/pets/train/", "D:\\work\\data\\train\\"])
+def test_absolute_paths_of_another_machine(folder):
+    rows = pd.DataFrame({"path": [f"{folder}{number:03}.png" for number in range(12)], "label": ANIMALS})
+    assert classes(table(rows)) == ANIMALS
+    rows.loc[5, "path"] = "/another/dataset/train/005.png"
+    with pytest.raises(DataError, match="there is no image '/another"):
+        table(rows).setup("fit")

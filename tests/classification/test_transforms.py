@@ -119,5 +119,6 @@ def test_fields_that_a_list_replaces_are_reported_once(caplog):
     module = repeated(np.zeros((8, 8, 3), np.uint8), 2, transforms=entries, rotation=10, mean=0.5)
     module.setup("fit")
     assert caplog.messages == [
-        "transforms is set, and takes the place of min_area, aspect_ratio, hflip_prob, rotation, mean, std."
+        "transforms is set, so these fields have no effect: min_area, aspect_ratio, hflip_prob, rotation, mean, std, "
+        "image_size."
     ]

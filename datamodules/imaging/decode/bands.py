@@ -10,6 +10,7 @@ from datamodules.errors import DataError
 from datamodules.imaging.source import Pixels
 
 Gaps = NDArray[np.bool_]
+RGB = (0, 1, 2)
 _HUGE = 1e30  # GDAL and netCDF mark missing floats with values beyond this, and tools often lose the tag.
 GAP_MARK = -1e-30
 """A fill that adds up as 0 does, but can still be told from a stored 0 after resizing and a change of brightness."""
@@ -58,7 +59,9 @@ class PixelFormat(NamedTuple):
 
         With `marks_gaps`, missing values become `GAP_MARK`, and pixels of any type become this format's float32.
         """
-        if self.bands is not None:
+        if self.bands == RGB and pixels.shape[2] < 3 and pixels.dtype == np.uint8:  # A grey photograph is repeated.
+            pixels = pixels[:, :, :1]
+        elif self.bands is not None:
             if max(self.bands) >= pixels.shape[2]:
                 raise DataError(f"{path} has {pixels.shape[2]} bands, so there is no band {max(self.bands)}.")
             pixels = pixels[:, :, self.bands]

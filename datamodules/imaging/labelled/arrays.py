@@ -12,7 +12,7 @@ from datamodules.core.manifest import Manifest
 from datamodules.core.manifest.strings import Strings
 from datamodules.core.schema import datamodule
 from datamodules.core.source import Split
-from datamodules.errors import ConfigError, NoLabelsError
+from datamodules.errors import ConfigError, DataError, NoLabelsError
 from datamodules.imaging.decode.bands import PixelFormat
 from datamodules.imaging.depth import Depth
 from datamodules.imaging.indexable import Indexable
@@ -30,6 +30,16 @@ def _indexed(samples: Any) -> Indexable | None:
     if source is not None and source.labels is None:
         raise ConfigError("The targets are masks, and classification needs class indices")
     return source
+
+
+def _numbered_as(train: Indexable, source: Indexable, split: Split) -> Any:
+    """A split's labels. Those that were names get the numbers that they have in training."""
+    if not source.numbers:
+        return source.labels
+    numbers = {name: number for number, name in enumerate(train.classes)}
+    if unknown := [name for name in source.classes if name not in numbers]:
+        raise DataError(f"{split} has the class '{unknown[0]}', which train lacks.")
+    return np.array([numbers[name] for name in source.classes], np.int64)[source.labels]
 
 
 Samples = Annotated[Any, AfterValidator(_indexed)]
@@ -66,7 +76,7 @@ class ArrayDataModule(BandsDataModule):
     """While `train` is set, the samples are those of `train`, `val` and `test`, and not files."""
 
     train: Samples = Field(
-        default=None, description="In place of files: any indexable of (image, class index), or a pair of sequences."
+        default=None, description="In place of files: any indexable of (image, class), or a pair of sequences."
     )
     val: Samples = Field(default=None, description="The same, to validate on. Null: a stratified holdout.")
     test: Samples = Field(default=None, description="The same, to test and predict on.")
@@ -90,6 +100,16 @@ class ArrayDataModule(BandsDataModule):
     def roots(self) -> list[Path]:
         return super().roots if self.train is None else []
 
+    def replaced_fields(self) -> dict[str, list[str]]:
+        reads_files = self.train is None or getattr(self, "predict_dir", None)
+        return super().replaced_fields() | ({} if reads_files else {"train": ["cache_dir", "cache_size"]})
+
+    def reading_notes(self) -> list[str]:
+        if self.train is None:
+            return super().reading_notes()
+        notes = super().reading_notes() or ["Images are read as 8-bit RGB."]
+        return [*notes, "The samples are arrays or a dataset's items. Each has the label at its own position."]
+
     def find_depth(self) -> Depth | None:
         if self.train is None:
             return super().find_depth()
@@ -108,14 +128,14 @@ class ArrayDataModule(BandsDataModule):
         given = {split: source for split in _SPLITS if (source := getattr(self, split)) is not None}
         if "val" in given and (self.val_fraction or self.folds):
             raise ConfigError(f"Set val or {'folds' if self.folds else 'val_fraction'}, not both.")
-        parts = []
+        parts, names = [], given["train"].classes
         for split, source in given.items():
-            rows = np.arange(len(source))
+            rows, targets = np.arange(len(source)), _numbered_as(given["train"], source, split)
             first = next(number for number, other in enumerate(given.values()) if other.is_over(source))
-            part = Manifest.of(list(map(str, rows.tolist())), [split] * len(rows), part=rows, target=source.labels)
+            part = Manifest.of(list(map(str, rows.tolist())), [split] * len(rows), part=rows, target=targets)
             locations = Strings(f"sample {row}" for row in rows.tolist())
             parts.append(replace(part, locations=locations, identities=rows * len(given) + first))
-        manifest, names = Manifest.join(parts), given["train"].classes
+        manifest = Manifest.join(parts)
         count = int(manifest.optional["target"].max(initial=-1)) + 1
         return replace(manifest, classes=tuple(names if len(names) >= count else map(str, range(count))))
 

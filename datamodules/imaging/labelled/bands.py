@@ -3,7 +3,6 @@
 from pydantic import Field
 
 from datamodules.core.schema import Whole, datamodule
-from datamodules.imaging.decode.bands import PixelFormat
 from datamodules.imaging.depth import Depth
 from datamodules.imaging.labelled.module import LabelledDataModule
 
@@ -24,7 +23,4 @@ class BandsDataModule(LabelledDataModule):
     def depth(self) -> Depth | None:
         if (record := self.trained_on) is None or record.settings.get("bands") != self.bands:
             return self.remember("depth", self.find_depth)
-        if record.found["depth"] is None:
-            return None
-        (channels, dtype, bands), peak = record.found["depth"]
-        return Depth(PixelFormat(channels, dtype, bands and tuple(bands)), peak)
+        return Depth.from_plain(record.found["depth"])

@@ -24,7 +24,6 @@ from datamodules.imaging.augment.depth import in_range
 from datamodules.imaging.augment.fields import Augmentation, Factor
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD, Normalization, Recipe
 from datamodules.imaging.decode.bands import PixelFormat
-from datamodules.imaging.depth import Depth
 from datamodules.imaging.eval_config import eval_config
 from datamodules.imaging.labelled.classes import (
     UNLABELLED,
@@ -36,8 +35,8 @@ from datamodules.imaging.labelled.classes import (
     only_classes,
 )
 from datamodules.imaging.labelled.photographs import Photographs
-from datamodules.imaging.module import ImageDataModule
 from datamodules.imaging.source import ImageSource, white
+from datamodules.imaging.white_level import WhiteLevelDataModule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,11 +48,11 @@ Std = Positive | tuple[Positive, ...]
 
 
 @datamodule
-class LabelledDataModule(ImageDataModule):
+class LabelledDataModule(WhiteLevelDataModule):
     """Its sources have `labels`, where `UNLABELLED` stands for none."""
 
     needs_labels: ClassVar[bool] = True
-    manifest_fields: ClassVar[tuple[str, ...]] = (*ImageDataModule.manifest_fields, "classes")
+    manifest_fields: ClassVar[tuple[str, ...]] = (*WhiteLevelDataModule.manifest_fields, "classes")
     preprocessing_fields: ClassVar[tuple[str, ...]] = (
         *("interpolation", "mean", "std", "max_value", "bands", "max_side", "full_resolution"),
     )
@@ -64,11 +63,6 @@ class LabelledDataModule(ImageDataModule):
     num_classes: Count | None = Field(default=None, description="Null: as many as the data has.")
     mean: Mean = Field(default=IMAGENET_MEAN, description="One number or one for each channel, on the 0 to 1 scale.")
     std: Std = Field(default=IMAGENET_STD, description="One number or one for each channel, on the 0 to 1 scale.")
-    max_value: Positive | Literal["auto"] | None = Field(
-        default=None,
-        description="The stored value that is 1 on that scale. `auto`: the top of the range that the images use, such "
-        "as 4095. Null: that too, unless your own `mean` fits the type's 255, 65535 or, for floats, 1.",
-    )
     sampler: Literal["random", "balanced", "repeated-aug"] = Field(
         default="random",
         description="`balanced` trains on every class equally often. `repeated-aug` takes each sample several times.",
@@ -90,13 +84,15 @@ class LabelledDataModule(ImageDataModule):
         if 2 * len(given) < len(fields):  # Otherwise it is a snapshot or a saved config, which was reported before.
             for setting, names in module.replaced_fields().items():
                 if idle := [name for name in names if name in given and vars(module)[name] != fields[name].default]:
-                    log.warning("%s is set, and takes the place of %s.", setting, ", ".join(idle))
+                    log.warning("%s is set, so these fields have no effect: %s.", setting, ", ".join(idle))
         return module
 
     def replaced_fields(self) -> dict[str, list[str]]:
         """Each setting that now takes the place of other fields, and those fields."""
         training = [name for name in Augmentation.__dataclass_fields__ if name != "interpolation"]
         replaced = {"transform": [*training, "views", "crop_padding"], "val_transform": ["val_crop", "full_crop"]}
+        if self.transform is not None:
+            replaced["val_transform"] += ["image_size", "input_height"]
         return {setting: names for setting, names in replaced.items() if getattr(self, setting) is not None}
 
     @property
@@ -147,11 +143,6 @@ class LabelledDataModule(ImageDataModule):
         return count
 
     @property
-    def depth(self) -> Depth | None:
-        """How images are read, unless as 8-bit RGB."""
-        return None
-
-    @property
     def pixel_format(self) -> PixelFormat | None:
         return None if self.depth is None else self.depth.format
 
@@ -159,27 +150,8 @@ class LabelledDataModule(ImageDataModule):
     def has_default_statistics(self) -> bool:
         return (self.mean, self.std) == (IMAGENET_MEAN, IMAGENET_STD)
 
-    @property
-    def given_white(self) -> float | None:
-        """`max_value` as a number. None: the type's white."""
-        if self.max_value == "auto":
-            return None if self.depth is None else self.depth.peak
-        return self.max_value
-
     def _white_level(self) -> float | None:
-        """The stored value that is 1 for `mean` and `std`. None: the type's white."""
-        if self.max_value is not None or (depth := self.depth) is None:
-            return self.given_white
-        # A mean that is brighter than any pixel, such as 0.5 for 12 bits, is not on the scale of the type.
-        is_too_bright = max(self.channel_means) * white(depth.format.dtype) > depth.peak
-        if self.has_default_statistics or is_too_bright:
-            return depth.peak
-        if depth.peak > white(depth.format.dtype) and 0 < np.max(self.mean) < 1 and np.max(self.std) < 1:
-            raise ConfigError(
-                f"The images hold floats of up to {depth.peak:g}, while mean and std seem to be for values up to 1. "
-                "Set max_value=auto to scale them into that range, or max_value=1 to take them as they are."
-            )
-        return None
+        return self.white_for(None if self.has_default_statistics else (self.mean, self.std))
 
     def use_defaults(self, values: Mapping[str, Any]) -> None:
         """A model's `max_value=auto` belongs to its own statistics, and not to those that the user has set."""

@@ -16,8 +16,8 @@ def values_in(decoder: Decoder, labeling: Labeling, path: str) -> tuple[str, set
     return path, distinct(labeling.values(whole(mask), path, header)) - {SIGNED_VOID, NO_DATA}
 
 
-def settle_labels(masks: Iterable[tuple[str, set[int]]], num_classes: int | None) -> tuple[int, int | None]:
-    """The number of classes, and the white that is foreground if the masks are black and white. Otherwise it is void.
+def settle_labels(masks: Iterable[tuple[str, set[int]]], num_classes: int | None) -> tuple[int, list[int]]:
+    """The number of classes, and the whites that are foreground if the masks are black and white. Others are void.
 
     `masks` gives each file's values. It is left unfinished once the answer is certain.
     """
@@ -30,17 +30,17 @@ def settle_labels(masks: Iterable[tuple[str, set[int]]], num_classes: int | None
             raise DataError(f"{path} has the label {lowest}. Set label_map to give it a class, or 255 for void.")
         more_than_two = bool(values - {0, 1, VOID, WIDE_VOID}) and num_classes != 2
         if num_classes is not None and (beside_a_class or more_than_two):
-            return num_classes, None
+            return num_classes, []
     whites, classes = sorted(example.keys() & {VOID, WIDE_VOID}), sorted(example.keys() - {0, VOID, WIDE_VOID})
     if num_classes is not None and num_classes > VOID:
-        return num_classes, None
-    if not classes and len(whites) == 1:
+        return num_classes, []
+    if not classes and whites:
         if num_classes not in (None, 2):
             raise DataError(
                 f"The masks, such as {example[whites[0]]}, are black and white, but there are {num_classes} classes. "
                 f"Set num_classes=2, or label_map to give {whites[0]} its class."
             )
-        return 2, whites[0]
+        return 2, whites
     if whites and classes == [1] and not beside_a_class:
         white = whites[0]
         raise DataError(
@@ -55,4 +55,4 @@ def settle_labels(masks: Iterable[tuple[str, set[int]]], num_classes: int | None
             "not look like class indices. Set label_map to number them, mask_threshold if they are blurred black and "
             "white, or num_classes if they are indices."
         )
-    return num_classes or highest + 1, None
+    return num_classes or highest + 1, []

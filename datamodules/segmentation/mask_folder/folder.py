@@ -138,8 +138,8 @@ class PairedFolders(SegmentationBase):
         if self.label_map:
             return self.mapped_classes(self.label_map)
         count, foreground = settle_labels(self._scored_values(), self.given_count or len(self.listed_names()) or None)
-        if foreground is not None:
-            return count, {0: 0, foreground: 1} | dict.fromkeys(self.ignored - {0, 1}, VOID)
+        if foreground:
+            return count, {0: 0} | dict.fromkeys(foreground, 1) | dict.fromkeys(self.ignored - {0, 1}, VOID)
         return count, {VOID: void_for(count), WIDE_VOID: void_for(count)} | self.indices_as_classes(count)
 
     def _scored_values(self) -> Iterator[tuple[str, set[int]]]:

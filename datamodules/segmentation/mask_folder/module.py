@@ -24,8 +24,11 @@ from datamodules.core.manifest.shards import SampleParts
 from datamodules.core.schema import Count, Whole, datamodule
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
+from datamodules.imaging.array_pixels import ends_in_alpha
+from datamodules.imaging.decode.bands import RGB
 from datamodules.imaging.decode.decoder import Decoder, MaskHeader, Outline, common_format
 from datamodules.imaging.decode.orientation import upright
+from datamodules.imaging.depth import spread
 from datamodules.imaging.files import IMAGE_ENDINGS, UNREAD, images_below
 from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import Lazy, Pixels, white
@@ -244,10 +247,10 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
         channels, dtype = common_format(outlines, any_channels=True)
         notes = [f"Images have {channels} bands of {dtype}."] * (dtype == "uint8" and channels not in (1, 3))
         if dtype != "uint8":
-            peak = self.build_pairs("train").peak()
-            notes.append(
-                f"Images have {channels} bands of {dtype}, with values up to {peak:g}. White is {white(dtype):g}."
-            )
+            source = self.source("train")
+            used = f", with values up to {self.depth.peak:g}" if self.depth else ""
+            level = self.white_level(source) or white(dtype)
+            notes.append(f"Images have {channels} bands of {dtype}{used}. White is {level:g} (max_value).")
         if tagged := sum(outline.no_data is not None for outline in outlines.values()):
             notes.append(f"{tagged:,} images have a no-data tag. Such pixels are 0 in the image and void in the mask.")
         return notes + describe(self._appearance(), self._headers().values())
@@ -260,12 +263,33 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
                 colors[label] = self.color_table[position]
         return colors
 
+    @property
+    def _has_no_data_tags(self) -> bool:
+        return self.remember("tagged", lambda: any(each.no_data is not None for each in self._outlines().values()))
+
+    @property
+    def zeros_are_gaps(self) -> bool:
+        return super().zeros_are_gaps if self.predicts_new_files else self._has_no_data_tags
+
+    def _has_stray_alpha(self) -> bool:
+        """Whether some photographs, but not all, have a fourth channel, and that is opacity and not a band."""
+        outlines = self._outlines()
+        paths = [path for path, outline in outlines.items() if outline.alpha]
+        if len(paths) in (0, len(outlines)) or not all(outline.is_photograph for outline in outlines.values()):
+            return False
+        images = self.survey(lambda at: whole(self.decoder.bands(paths[at])), spread(len(paths)), ahead=1)
+        return all(ends_in_alpha([image]) for image in images if image is not None and image.shape[2] == 4)
+
+    def _kept_bands(self) -> tuple[int, ...] | None:
+        if self.bands is not None:
+            return tuple(self.bands)
+        return RGB if self.remember("stray alpha", self._has_stray_alpha) else None
+
     def build_pairs(self, split: Split) -> Pairs:
-        records, bands = self.records(split), None if self.bands is None else tuple(self.bands)
+        records, bands = self.records(split), self._kept_bands()
         channels, dtype = common_format(self._outlines(), any_channels=bands is not None)
-        tagged = any(outline.no_data is not None for outline in self._outlines().values())
-        if tagged and self._standardises and self.transform is None and self.val_transform is None:
-            dtype = "float32"  # Integers cannot mark the values that the statistics must leave out.
+        if self.standardises and self._has_no_data_tags and self.transform is None and self.val_transform is None:
+            dtype = "float32"  # These can mark missing values through a resize. A transform expects the stored type.
         image_format = self.image_format(channels if bands is None else len(bands), dtype, bands)
         expected = "It has no class in color_table." if self.color_table else self.expected_labels()
         labeling, upright = self.labeling(self.classes[1], expected), self._upright(split)

@@ -221,15 +221,17 @@ class Pairs(Masked):
             return whole(mask)
         return whole(self.format.fitted(self._classes(record), labels=True))
 
-    def peak(self) -> float:
-        """The top of the range that the middles of a few pictures use, such as 4095 for 12 bits."""
+    def depth(self) -> Depth:
+        """The range that the middles of a few pictures use as they are stored, since resizing overshoots it."""
         highest = 0.0
         for record in spread(len(self)):
             with suppress(DataError):  # It is reported when its batch is read.
-                height, width, _ = (image := self.read(record).image).shape
+                height, width = (picture := self.stored_picture(record)).shape[:2]
                 top, left = max(height - _SAMPLED_SIDE, 0) // 2, max(width - _SAMPLED_SIDE, 0) // 2
-                highest = max(highest, float(_cut(image, (top, left, height - top, width - left)).max()))
-        return Depth.up_to(PixelFormat(self.channels, self.format.dtype), highest).peak
+                middle = _cut(picture, (top, left, height - top, width - left))
+                no_data = picture.no_data if isinstance(picture, Tiff) else None
+                highest = max(highest, float(self.format.convert(middle, self.origin(record)[0], no_data)[0].max()))
+        return Depth.up_to(PixelFormat(self.channels, self.format.dtype), highest)
 
     def as_stored(self, record: int, labels: Pixels) -> Pixels:
         if self.format.size is None:

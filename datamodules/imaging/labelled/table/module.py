@@ -160,7 +160,8 @@ class TabularDataModule(FolderDataModule):
             return as_trained(self._with_vectors(manifest), self.trained_on, self.target_kind)
         manifest = manifest.with_columns(label=np.array([value and value[0] for value in values], object))
         names = list(manifest.classes) or in_order(class_names_of(manifest, self.classes, self.split_policy.rules))
-        if len(names) == 1 and self.needs_labels and self.classes is None and self.trained_on is None:
+        is_single = len(names) == 1 and not any(manifest.column("fault"))  # Faulty rows may hold the other classes.
+        if is_single and self.needs_labels and self.classes is None and self.trained_on is None:
             error = DataError(f"The table has the single class '{names[0]}'. Check target_columns, or set classes.")
             manifest = manifest.with_faults(Fault(error, labels_only=True))
         return LabelledDataModule.labelled(

@@ -10,6 +10,7 @@ from datamodules.core.manifest import Listing
 from datamodules.core.manifest.listing import joined, name_of, parent_of
 from datamodules.core.source import Split
 from datamodules.core.splits.names import folded, split_of_path
+from datamodules.core.storage import storage
 from datamodules.imaging.files import IMAGE_ENDINGS
 
 
@@ -33,6 +34,7 @@ class ImageFinder:
     def __init__(self, files: Listing, images: list[str]) -> None:
         self._base, self._own_name = f"{files.base}/", f"{files.folder_name('')}/"
         self._paths = {*images, *files.excluded}
+        self._old_folder: str | None = None
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
@@ -54,6 +56,8 @@ class ImageFinder:
             for path in (near, cell, absolute.removeprefix(self._base), cell.removeprefix(self._own_name)):
                 if path in self._paths:
                     return [path]
+            if moved := self._moved(cell):
+                return [moved]
         cell = cell.removeprefix(self._base)
         found, name = self._by_name.get(_loose(name_of(cell)), []), name_of(cell)
         if "/" in cell:
@@ -67,3 +71,19 @@ class ImageFinder:
             found = [path for path in found if path.startswith(joined(folder, ""))] or found
             found = [path for path in found if split_of_folders(path) == (split or "train")] or found
         return found
+
+    def _moved(self, cell: str) -> str | None:
+        """The file whose whole path, with at least one folder, ends an absolute path of another machine.
+
+        All such paths must start alike, or `/old/test/img/1.jpg` would pass for `/old/train/img/1.jpg`.
+        """
+        if not re.match(r"/|[A-Za-z]:/", cell) or cell.startswith(self._base):
+            return None
+        parts = cell.split("/")
+        for start in range(1, len(parts) - 1):
+            folder, ending = "/".join(parts[:start]), "/".join(parts[start:])
+            for path in (ending, ending.removeprefix(self._own_name)):
+                if path in self._paths and self._old_folder in (None, folder) and not storage.is_file(cell):
+                    self._old_folder = folder
+                    return path
+        return None

@@ -12,7 +12,14 @@ from datamodules.errors import ConfigError, DataError, MissingDataError, NoLabel
 from datamodules.imaging.labelled.classes import Task
 from datamodules.imaging.labelled.table.columns import Table
 from datamodules.imaging.labelled.table.paths import ImageFinder, split_of_folders
-from datamodules.imaging.labelled.table.targets import MissingTarget, Target, flag_of, has_flags, target_reader
+from datamodules.imaging.labelled.table.targets import (
+    MissingTarget,
+    Target,
+    flag_of,
+    has_flags,
+    target_reader,
+    vector_columns,
+)
 
 _TARGET_NAMES = re.compile(r"(label|target|class|category)(s|es)?")
 _SPLIT_NAMES = re.compile(r"(data[-_ ]?)?(split|set|subset|partition|usage|phase|stage|mode)|is_val(id)?")
@@ -134,9 +141,12 @@ class RowRule:
         targets = self._target_columns(table, others, table_split)
         if targets and self.named.targets is None:
             self.named = replace(self.named, targets=targets)
-        if targets and not self.found.classes and (self.task == "regression" or has_flags(table, targets, self.task)):
+        labels = table
+        if len(targets) == 1 and (columns := vector_columns(table, targets[0], self.task)):
+            labels, targets = Table(table.source, columns.items()), list(columns)
+        if targets and not self.found.classes and (self.task == "regression" or has_flags(labels, targets, self.task)):
             self.found.classes += targets
-        target_of = target_reader(table, targets, self.task, self.classes) if targets else None
+        target_of = target_reader(labels, targets, self.task, self.classes) if targets else None
         splits = self._splits(table, split_column) if split_column else [table_split] * len(table)
         paths = [self._path(table, path_column, row, folder, split) for row, split in enumerate(splits)]
         if split_column is None and table_split in ("train", None):

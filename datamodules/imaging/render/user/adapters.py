@@ -63,7 +63,7 @@ def statistics(transform: Transform) -> tuple[Any, Any] | None:
     """The mean and std of a transform's `Normalize` step, if it has one, at any depth."""
     for step in (step for pipeline in pipelines(transform) for step in pipeline):
         if type(step).__name__ == "Normalize" and hasattr(step, "mean") and hasattr(step, "std"):
-            return np.array(step.mean), np.array(step.std)
+            return np.asarray(step.mean), np.asarray(step.std)
     return None
 
 

@@ -20,7 +20,7 @@ from datamodules.imaging.source import Pixels, white
 
 Line = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Each channel's scale and shift."""
-_SCALING = ("ToTensor", "PILToTensor", "ToImage", "ToTensorV2", "ToDtype", "ConvertImageDtype", "ToFloat", "Normalize")
+_SCALING = {"ToTensor", "PILToTensor", "ToImage", "ToTensorV2", "ToDtype", "ConvertImageDtype", "ToFloat", "Normalize"}
 _SEEDS = 3
 
 
@@ -53,8 +53,9 @@ def _scaling_steps(pipeline: Sequence[Any], *, own: bool) -> list[Any]:
     """With `own`, also the user's functions, which may scale too."""
 
     def wanted(step: Any) -> bool:
-        name = type(step).__name__
-        return name in _SCALING or (own and (name == "Lambda" or not is_from_library(step)))
+        if any(kind.__name__ in _SCALING for kind in type(step).__mro__):  # timm's steps are subclasses.
+            return True
+        return own and (type(step).__name__ == "Lambda" or not is_from_library(step))
 
     return list(filter(wanted, pipeline))
 
@@ -69,6 +70,16 @@ def _lines_of_steps(transform: Transform, sample: Pixels) -> Iterator[Line | Non
 
 def _same(one: Line, other: Line) -> bool:
     return np.allclose(one[0], other[0], rtol=1e-4, atol=0) and np.allclose(one[1], other[1], atol=1e-4)
+
+
+def scales_down(transform: Transform, flat: Pixels) -> bool:
+    """Whether the values of a flat picture come out far smaller than any change of brightness would make them."""
+    with borrowed_generators():
+        try:
+            views = [Caller(transform)(flat.copy(), None, seed)[0][0] for seed in range(_SEEDS)]
+        except Exception:  # A user's step may refuse a flat picture.
+            return False
+    return not any(view.abs().max() > flat.max() / 16 for view in views)
 
 
 def training_scale(transform: Transform, sample: Pixels, has_mask: bool, own: Normalization) -> Normalization | None:
