@@ -110,18 +110,16 @@ def depth_of(
         if not images or (bands is None and is_photograph):
             return None
     outlines = {name: _outline(pixels) for name, pixels in images.items()}
-    pixel_format, lowest, highest, darkest = format_for(outlines, bands), 0.0, 0.0, ""
+    pixel_format, highest, lowest = format_for(outlines, bands), 0.0, {}
     for name, pixels in images.items():
         with suppress(DataError):  # It is reported when its batch is read.
             values = in_format(pixels, pixel_format, name)
-            highest = max(highest, float(values.max()))
-            if values.min() < lowest:
-                lowest, darkest = float(values.min()), name
-    is_centred = lowest < -0.1 * max(highest, 1) and highest < _MOST_DEVIATIONS
-    if is_centred and pixel_format.dtype == "float32" and not may_be_normalised:
+            highest, lowest[name] = max(highest, float(values.max())), float(values.min())
+    centred = next((name for name, low in lowest.items() if low < -0.1 * max(highest, 1)), None)
+    if centred and highest < _MOST_DEVIATIONS and pixel_format.dtype == "float32" and not may_be_normalised:
         raise DataError(
-            f"{darkest} has values down to {lowest:.3g}, and would be normalised a second time. Give the images "
-            "unnormalised, or set mean and std. mean=0, std=1 and max_value=1 keep the values."
+            f"{centred} has values down to {lowest[centred]:.3g}, and would be normalised a second time. Give the "
+            "images unnormalised, or set mean and std. mean=0, std=1 and max_value=1 keep the values."
         )
     return Depth.up_to(pixel_format, highest)
 

@@ -1,6 +1,7 @@
 """Which stored value counts as white, for images that use only a part of their type's range."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,6 +39,12 @@ class WhiteLevelDataModule(ImageDataModule):
         if self.max_value == "auto":
             return None if self.depth is None else self.depth.peak
         return self.max_value
+
+    def use_defaults(self, values: Mapping[str, Any]) -> None:
+        """A model's `max_value=auto` belongs to its own statistics, and not to those that the user has set."""
+        if values.get("max_value") == "auto" and not self._chosen.isdisjoint(("mean", "std")):
+            values = {name: value for name, value in values.items() if name != "max_value"}
+        super().use_defaults(values)
 
     def white_for(self, statistics: tuple[ArrayLike, ArrayLike] | None) -> float | None:
         """The white that the user's own mean and std refer to or, without those, that suits the default ones."""

@@ -52,7 +52,7 @@ def init_from(model: LightningModule, checkpoint: str | PathLike[str]) -> list[s
 def _inputs_of(record: ModelInputs) -> dict[str, Any]:
     """The fields that give new data the scale and the size that the weights were trained with."""
     settings = {name: value for name, value in record.settings.items() if name in _PIXEL_SCALE}
-    if "max_value" in settings and record.found["depth"] is None:  # Deeper images then fill the range of 8-bit ones.
+    if "max_value" in settings and record.found.get("depth") is None:  # Deeper images then fill the 8-bit range.
         settings["max_value"] = settings["max_value"] or "auto"
     size = record.settings.get("input_height") or record.settings.get("image_size")
     if record.settings.get("schedule") and record.config:

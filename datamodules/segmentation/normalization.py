@@ -41,7 +41,7 @@ class NormalizedDataModule(SegmentationBase, WhiteLevelDataModule):
             raise ConfigError("Set both mean and std, or neither.")
         if self.mean is not None and self.standardises:
             raise ConfigError("Set mean and std, or normalize_data_method=standard_score, not both.")
-        if self.max_value is not None and self._statistics is None:
+        if self.max_value not in (None, "auto") and self._statistics is None:
             raise ConfigError("max_value has no effect on values that are standardised or kept as stored. Remove it.")
 
     @property

@@ -112,3 +112,14 @@ def test_compressed_rows(check, tmp_path, name, content, expected):
     (tmp_path / "data/a.jsonl").write_bytes(content)
     text = check(name, f"tokenizer={tmp_path / 'tokenizer'}", "on_error=skip", status=1)
     assert re.search(expected, text.partition("Faults")[2])
+
+
+def twelve_bit_arrays():
+    return noise(20, 8, 8, 5, top=4096, dtype=np.uint16), np.arange(20) % 2
+
+
+def test_arrays(cli):
+    target, train = "datamodules.classification.IndexableDataModule", f"{__name__}.twelve_bit_arrays"
+    report = cli("check", f"data._target_={target}", f"data.train={{_target_:{train}}}")
+    for fact in ("5 bands of uint16", "White is 4095", "label at its own position", "divided by 65535"):
+        assert fact in report

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from torchvision import transforms
 
 import datamodules
 from datamodules.errors import ConfigError
+from datamodules.models.weights import init_from
 from tests.segmentation.helpers import everything, folder_of, module, noise, save
 from tests.segmentation.test_checkpoints import fitted
 
@@ -84,3 +86,18 @@ def test_photographs_of_which_some_have_alpha(tmp_path):
     images = [PHOTO, np.dstack([PHOTO, np.full_like(MASK, 255)]), PHOTO[:, :, 0]]
     found = everything(folder_of(tmp_path, [MASK] * 3, images))[0]
     assert torch.equal(found, torch.stack([planar(PHOTO), planar(PHOTO), planar(PHOTO[:, :, [0, 0, 0]])]))
+
+
+def test_a_first_generation_normalize_with_plain_numbers(tmp_path):
+    own = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.3, 0.1)])
+    dm = folder_of(tmp_path, [MASK], [PHOTO], transform=own, num_workers=0, **DEFAULT)
+    for split in ("train", "predict"):
+        assert torch.allclose(everything(dm, split)[0][0], (planar(PHOTO) / 255 - 0.3) / 0.1, atol=1e-4)
+
+
+def test_a_new_run_from_weights_that_were_trained_on_standard_scores(tmp_path):
+    model = fitted(folder_of(tmp_path, [MASK] * 2, normalize_data_method="standard_score"))
+    init_from(model, "run.ckpt")
+    dm = datamodules.create("mask_folder", data_dir=tmp_path / "data", val_fraction=0, batch_size=2)
+    dm.use_defaults(model.data_defaults)
+    assert everything(dm)[0].std().item() == pytest.approx(1, abs=0.01)

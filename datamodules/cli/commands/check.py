@@ -152,8 +152,8 @@ def _say_statistics(found: Survey) -> None:
     if found.moments is not None and found.moments[0].all():
         count, total, squares = found.moments
         mean, std = total / count, np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-        shown = (",".join(f"{value:.4f}" for value in values) for values in (mean, std))
-        say("\nTraining pixels, with white as 1\n  mean=[{}]\n  std=[{}]".format(*shown))
+        means, stds = (",".join(f"{value:.4f}" for value in values) for values in (mean, std))
+        say(f"\nTraining pixels, divided by {found.divisor:g}\n  mean=[{means}]\n  std=[{stds}]")
 
 
 def _say_faults(title: str, faults: list[str], most: int) -> None:

@@ -19,6 +19,7 @@ from datamodules.core.order.samplers import InOrder
 from datamodules.core.order.steps import Order
 from datamodules.core.source import Split
 from datamodules.core.tensors import tensors_in
+from datamodules.core.workers.parallel import THREADS_FOR_URLS
 from datamodules.errors import DataError
 from datamodules.imaging.decode.bands import is_gap_mark
 from datamodules.imaging.module import ImageDataModule
@@ -27,7 +28,6 @@ from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import ImageSource, Pixels, white
 
 _AT_ONCE, _PIXELS_AT_ONCE = 256, 1 << 20
-_THREADS_FOR_URLS = 32
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Survey:
     """Pictures, or pixels where there are masks."""
     moments: NDArray[np.float64] | None = None
     """For each channel on the 0 to 1 scale: the number of values, their sum, and the sum of their squares."""
+    divisor: float = 1.0
+    """The stored value that is 1 on that scale."""
 
     def add(self, other: "Survey") -> None:
         self.faults += other.faults
@@ -53,6 +55,7 @@ class Survey:
             self.note(content, index)
         if other.moments is not None:
             self.moments = other.moments if self.moments is None else self.moments + other.moments
+            self.divisor = other.divisor
 
     def note(self, content: int, index: int) -> None:
         self.copies += self.contents.setdefault(content, index) != index
@@ -90,7 +93,7 @@ def _picture(
     known = image[((image != 0) & ~is_gap_mark(image)).any(axis=2)] if survey.with_gaps else image
     if not np.isfinite(moments := _moments(known, full)).all():
         return Survey([f"{name} has values that are NaN or infinite."])
-    survey.moments = moments
+    survey.moments, survey.divisor = moments, full
     if (image != image[:1, :1]).any():  # Blank tiles are alike without being copies.
         survey.note(xxhash.xxh3_64_intdigest(image.reshape(-1).view(np.uint8).data), index)
     labels = reader.source.labels
@@ -110,7 +113,7 @@ def _pictures(module: DataModule, source: ImageSource, split: Split) -> Iterator
     has_gaps = module.decoder.has_gaps if isinstance(module, ImageDataModule) else lambda _: False
     read = partial(_picture, Reader(source, None, keep_jpegs=False), has_gaps, classes, void, full)
     waits = isinstance(module, ImageDataModule) and module.url_tops()  # So many volumes would not fit in memory.
-    with ThreadPoolExecutor(_THREADS_FOR_URLS if waits else module.num_workers or Placement().cores()) as pool:
+    with ThreadPoolExecutor(THREADS_FOR_URLS if waits else module.num_workers or Placement().cores()) as pool:
         parts = (first_samples[start : start + _AT_ONCE] for start in range(0, len(first_samples), _AT_ONCE))
         yield from progress((each for part in parts for each in pool.map(read, part)), len(first_samples), split)
 

@@ -9,7 +9,7 @@ from datamodules.core.storage import is_url
 
 T = TypeVar("T")
 R = TypeVar("R")
-_FOR_URLS = 32
+THREADS_FOR_URLS = 32
 
 
 def parallel_map(
@@ -18,7 +18,7 @@ def parallel_map(
     """`map` on threads, each at most `ahead` items ahead. By default there is one for each of this process's cores."""
     workers = current_placement().cores() if workers is None else max(workers, 1)
     if items and isinstance(items[0], str) and is_url(items[0]):  # They wait for the network more than they work.
-        workers, ahead = max(workers, _FOR_URLS), max(ahead // 4, 1)
+        workers, ahead = max(workers, THREADS_FOR_URLS), max(ahead // 4, 1)
     with ThreadPoolExecutor(workers) as pool:
         for start in range(0, len(items), ahead * workers):
             yield from pool.map(function, items[start : start + ahead * workers])

@@ -2,13 +2,12 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 from pydantic_core import ArgsKwargs
 
@@ -19,7 +18,6 @@ from datamodules.core.order.weighted import Repeated, Weighted, Weights
 from datamodules.core.schema import Count, Positive, datamodule, primitive
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
-from datamodules.hints import did_you_mean
 from datamodules.imaging.augment.depth import in_range
 from datamodules.imaging.augment.fields import Augmentation, Factor
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD, Normalization, Recipe
@@ -35,6 +33,7 @@ from datamodules.imaging.labelled.classes import (
     only_classes,
 )
 from datamodules.imaging.labelled.photographs import Photographs
+from datamodules.imaging.labelled.sampling import class_shares, sampling_weights
 from datamodules.imaging.source import ImageSource, white
 from datamodules.imaging.white_level import WhiteLevelDataModule
 
@@ -153,12 +152,6 @@ class LabelledDataModule(WhiteLevelDataModule):
     def _white_level(self) -> float | None:
         return self.white_for(None if self.has_default_statistics else (self.mean, self.std))
 
-    def use_defaults(self, values: Mapping[str, Any]) -> None:
-        """A model's `max_value=auto` belongs to its own statistics, and not to those that the user has set."""
-        if values.get("max_value") == "auto" and not self._chosen.isdisjoint(("mean", "std")):
-            values = {name: value for name, value in values.items() if name != "max_value"}
-        super().use_defaults(values)
-
     def normalization(self, source: ImageSource) -> Normalization:
         """With other than three bands, the default `mean` and `std` are the averages of ImageNet's."""
         mean, std = self.mean, self.std
@@ -216,35 +209,13 @@ class LabelledDataModule(WhiteLevelDataModule):
         return Repeated(self.ra_sampler_num_repeat, sampler) if self.sampler == "repeated-aug" else sampler
 
     def _weights(self, source: ImageSource) -> Weights:
-        assert source.labels is not None
-        labels = source.labels.reshape(len(source), -1)[:, 0]
+        if self.sampler != "balanced" and self.class_weights is None:
+            return sampling_weights(source, self.sample_weights, None, has_classes=self.target_kind == "multiclass")
         if self.target_kind != "multiclass":
-            if self.sampler == "balanced" or self.class_weights is not None:
-                raise ConfigError(
-                    f"Sampling by class needs one class an image, not task={self.target_kind}. Use sample_weights."
-                )
-            labels = np.zeros(len(source), np.int64)
-        weights = np.ones(len(source)) if self.sample_weights is None else np.array(self.sample_weights, np.float64)
-        if len(weights) != len(source):
-            raise ConfigError(f"sample_weights has {len(weights)} values for {len(source)} training samples.")
-        if self.sampler == "balanced" or self.class_weights is not None:
-            if (labels == UNLABELLED).any():
-                raise ConfigError(f"Sampling by class needs labels, and {source.name(int(labels.argmin()))} has none.")
-            totals = np.bincount(labels, weights)
-            weights = weights * self._class_shares()[labels] / np.where(totals > 0, totals, 1)[labels]
-        if not weights.any():
-            raise ConfigError("class_weights and sample_weights give every training sample a weight of 0.")
-        return Weights(weights, labels)
-
-    def _class_shares(self) -> NDArray[np.float64]:
-        names, given = self.class_names, self.class_weights
-        if isinstance(given, list):
-            if len(given) != len(names):
-                raise ConfigError(f"class_weights has {len(given)} values for {len(names)} classes.")
-            return np.array(given, np.float64)
-        for name in (given or {}).keys() - set(names):
-            raise ConfigError(f"class_weights names '{name}', which is no class.{did_you_mean(name, names)}")
-        return np.array([(given or {}).get(name, 1.0) for name in names], np.float64)
+            raise ConfigError(
+                f"Sampling by class needs one class an image, not task={self.target_kind}. Use sample_weights."
+            )
+        return sampling_weights(source, self.sample_weights, class_shares(self.class_names, self.class_weights))
 
     @staticmethod
     def _labels(batch: Any) -> torch.Tensor:

@@ -82,7 +82,7 @@ def _paired(step: Any) -> Transform:
     name = type(step).__name__
     if _is_from(_V2, step) or _needs_mask(step):
         return step
-    if not type(step).__module__.startswith(_V1) or name == "Lambda":
+    if not type(step).__module__.startswith(_V1) or name in ("Lambda", "Normalize"):
         return lambda image, mask: (step(image), mask)
     twin = getattr(v2, name)
     settings = {field: getattr(step, field) for field in inspect.signature(twin).parameters if hasattr(step, field)}
