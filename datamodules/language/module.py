@@ -96,8 +96,12 @@ class TokenDataModule(DataModule):
 
     def reading_notes(self) -> list[str]:
         """For `check`: what the stored tokens or text were taken to mean."""
-        packed = "Rows are packed. `position_ids` and `attention_span` keep their documents apart."
-        return [packed] * self.source("train").packed
+        if not self.source("train").packed:
+            return []
+        return [
+            "Rows are packed. `position_ids` and `attention_span` keep their documents apart, unless you add an "
+            "`attention_mask`. Some models, such as BLOOM, MPT and Mamba, ignore them: see docs/language.md."
+        ]
 
     def store_options(self, max_read_bytes: int) -> StoreOptions:
         size = int(self.cache_size) if isinstance(self.cache_size, int) else None

@@ -326,6 +326,17 @@ def test_check_reports_a_bad_row(chat, tokenizer, tmp_path, capsys):
     assert "Line 2 of" in capsys.readouterr().out
 
 
+def test_check_reports_packing(chat, tokenizer, tmp_path, capsys):
+    tokenizer.save_pretrained(tmp_path / "saved")
+    path, length = chat([{"messages": ONE}] * 3).data_dir, len(tokenizer.apply_chat_template(ONE)["input_ids"])
+    settings = (
+        f"data_dir={path} tokenizer={tmp_path}/saved val_fraction=0 batch_size=1 max_sequence_length={2 * length}"
+    )
+    assert main(["check", "chat", "data.pack=true", *(f"data.{each}" for each in settings.split())]) == 0
+    report = capsys.readouterr().out
+    assert "Rows are packed" in report and "The 2 training rows are 75.0% full" in report
+
+
 def test_a_resumed_run_keeps_the_date_on_which_it_began(chat, monkeypatch):
     def loader(day):
         monkeypatch.setattr("datamodules.language.chat.module.date", type("Day", (date,), {"today": lambda: day}))

@@ -188,6 +188,12 @@ class ChatDataModule(RowDataModule):
             log.warning("Skipped %d of %d rows, such as %s, which %s.", len(over), len(lengths), name(over[0]), cause)
         return {row: (name(row), f"{name(row)} {cause}.") for row in over.tolist()}
 
+    def reading_notes(self) -> list[str]:
+        notes, source = super().reading_notes(), self.source("train")
+        if isinstance(source, Conversations) and source.packed:
+            notes.append(f"The {len(source):,} training rows are {source.fullness:.1%} full.")
+        return notes
+
     def export(self, folder: Path) -> None:
         if self.views > 1 or not self.pack:
             raise ConfigError("ModelZoo's files hold rows of one length, so only chat with pack=true can be exported.")

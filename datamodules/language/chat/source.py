@@ -89,6 +89,11 @@ class Conversations(TokenSource):
         sizes = xxhash.xxh3_64_intdigest(self._lengths.tobytes() + self._bounds.tobytes())
         return f"{key(sizes, self._tokens.digest):x}"
 
+    @property
+    def fullness(self) -> float:
+        """The share of the rows' positions that is not padding."""
+        return int(self._lengths.sum()) / max(int(self._widths.sum()) * self.views, 1)
+
     def width(self, indices: Indices) -> int:
         return int(self._widths[indices].max(initial=1))
 
