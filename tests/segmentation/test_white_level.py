@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from torchvision import transforms
 
 import datamodules
@@ -101,3 +102,12 @@ def test_a_new_run_from_weights_that_were_trained_on_standard_scores(tmp_path):
     dm = datamodules.create("mask_folder", data_dir=tmp_path / "data", val_fraction=0, batch_size=2)
     dm.use_defaults(model.data_defaults)
     assert everything(dm)[0].std().item() == pytest.approx(1, abs=0.01)
+
+
+def test_rotation_of_12_bits_equals_that_of_floats(tmp_path, backend):
+    image, batches = PHOTO.astype(np.uint16) * 16, []
+    for name, stored in {"integers": image, "floats": image.astype(np.float32)}.items():
+        seed_everything(0)
+        batches.append(everything(folder_of(tmp_path / name, [MASK], [stored], "tif", rotation=45, backend=backend)))
+    (found, labels), (expected, _) = batches
+    assert (labels == 255).any() and torch.allclose(found, expected, atol=0.51)

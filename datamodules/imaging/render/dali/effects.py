@@ -81,7 +81,10 @@ def _warp(nearest: bool, fill: float) -> Callable[..., Any]:
     kind = types.INTERP_NN if nearest else types.INTERP_LINEAR
 
     def operators(picture: Any, pixels: PixelType, matrix: Any) -> Any:
-        return fn.warp_affine(picture, matrix=matrix, interp_type=kind, fill_value=fill)
+        if pixels.dali != types.UINT16:
+            return fn.warp_affine(picture, matrix=matrix, interp_type=kind, fill_value=fill)
+        floats = fn.cast(picture, dtype=types.FLOAT)  # warp_affine takes no uint16.
+        return fn.cast(fn.warp_affine(floats, matrix=matrix, interp_type=kind, fill_value=fill), dtype=pixels.dali)
 
     return operators
 
