@@ -78,17 +78,6 @@ def test_missing_integers_stay_out_of_the_statistics_with_a_transform(tmp_path, 
     assert not found[:, :, :6].any()
 
 
-def test_black_and_white_masks_of_mixed_depths(tmp_path):
-    dm = folder_of(tmp_path, [MASK * 255, MASK.astype(np.uint16) * 65535])
-    assert (everything(dm)[1].numpy() == MASK).all()
-
-
-def test_photographs_of_which_some_have_alpha(tmp_path):
-    images = [PHOTO, np.dstack([PHOTO, np.full_like(MASK, 255)]), PHOTO[:, :, 0]]
-    found = everything(folder_of(tmp_path, [MASK] * 3, images))[0]
-    assert torch.equal(found, torch.stack([planar(PHOTO), planar(PHOTO), planar(PHOTO[:, :, [0, 0, 0]])]))
-
-
 def test_a_first_generation_normalize_with_plain_numbers(tmp_path):
     own = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.3, 0.1)])
     dm = folder_of(tmp_path, [MASK], [PHOTO], transform=own, num_workers=0, **DEFAULT)

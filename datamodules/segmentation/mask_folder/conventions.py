@@ -49,7 +49,10 @@ def settle_labels(masks: Iterable[tuple[str, set[int]]], num_classes: int | None
         )
     highest = max(classes, default=1)
     gaps = highest - len(classes)
-    if num_classes is None and (gaps > max(len(classes), _FEWEST_GAPS) or (highest >= VOID - 1 and VOID in whites)):
+    # Blurred masks have every grey up to white. Hundreds of classes run on past 255, which is then one of them.
+    runs_past_white = {VOID - 1, VOID + 1} <= example.keys() and highest < WIDE_VOID // 2
+    reaches_white = highest >= VOID - 1 and VOID in whites and not runs_past_white
+    if num_classes is None and (gaps > max(len(classes), _FEWEST_GAPS) or reaches_white):
         raise DataError(
             f"{example[highest]} has the label {highest}, and the masks hold {len(example)} values in all, which do "
             "not look like class indices. Set label_map to number them, mask_threshold if they are blurred black and "
