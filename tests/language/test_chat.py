@@ -128,6 +128,7 @@ def test_rows_are_read_as_tables_and_published_datasets_spell_them(chat, tokeniz
         {"Instruction": "6 x 7?", "Input": math.nan, "Output": "42"},
         {"instruction": "6 x 7?", "output": "42", "prompt": "### 6 x 7? ### 42"},
         {"messages": repr(talk)},
+        {"prompt": repr(talk[:1]), "completion": json.dumps(talk[1:])},
         {"conversations": {"from": ["Human", "Assistant"], "value": ["6 x 7?", "42"]}},
     ]
     ids = first_batch(chat(rows, batch_size=9, backend=backend))["input_ids"]
@@ -142,6 +143,8 @@ def test_rows_are_read_as_tables_and_published_datasets_spell_them(chat, tokeniz
     )
     assert batch["input_ids"][:2, : len(expected)].tolist() == [expected] * 2
     assert [scored(tokenizer, row) for row in batch["labels"][2:]] == [["[{}]<end>"]] * 2
+    with pytest.raises(DataError, match="chosen is not JSON"):  # As NumPy prints an array, without commas.
+        first_batch(chat([{"prompt": "a", "chosen": f"[{talk[0]}\n {talk[1]}]", "rejected": "b"}], "preference"))
     with pytest.raises(DataError, match="its choices would be left out"):
         first_batch(chat([{"question": "Which?", "choices": ["a", "b"], "answer": 1}]))
 

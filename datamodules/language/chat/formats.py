@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ _TEXTS = (*_TASKS, *_ANSWERS, "prompt", "context", *_PAIR)
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
+_MESSAGES = re.compile(r"""\[\{.*["'](role|from)["']: ?["'](system|user|assistant|human|gpt)["']""", re.DOTALL)
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -98,10 +100,8 @@ def _checked(row: Any) -> dict[str, Any]:
     for name, value in row.items():
         if name in _TEXTS and type(value) in (int, float):
             row[name] = str(value)
-        elif name in _LISTS and isinstance(value, str) and value.startswith("["):
+        elif isinstance(value, str) and value.startswith("[") and _holds_a_list(name, value):
             row[name] = _parsed(value, name)
-        elif name in _PAIR and isinstance(value, str) and value.startswith("[{"):
-            row[name] = _messages_or_text(value)
     return row
 
 
@@ -110,11 +110,9 @@ def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _messages_or_text(cell: str) -> Any:
-    """A table may hold a list of messages as text, but an answer may be JSON too."""
-    with suppress(DataError):
-        return _messages(_parsed(cell, ""), "", "")
-    return cell
+def _holds_a_list(name: str, cell: str) -> bool:
+    """A table may hold a list as text. A prompt or an answer may be JSON too, so there it must have messages."""
+    return name in _LISTS or (name in ("prompt", "completion", *_PAIR) and bool(_MESSAGES.match(cell)))
 
 
 def _instance(row: dict[str, Any]) -> dict[str, Any]:
