@@ -36,7 +36,8 @@ def _row(name: str, scratch: Path) -> str:
     (data := scratch / "data").mkdir()
     ours, cache = _prepared(name, data), scratch / "cache"
     module = ours.module(data, cache)
-    rates = [in_loop(warmed(module)), in_fit(ours.module(data, cache))]
+    in_loop(warmed(module))  # Not counted, since kernels may still have to compile.
+    rates = [in_loop(module.train_dataloader()), in_fit(ours.module(data, cache))]
     return f"| `{name}` | {module.batch_size} | {' | '.join(f'{rate:,.0f}' for rate in rates)} |"
 
 

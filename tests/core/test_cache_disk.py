@@ -40,6 +40,7 @@ def free(monkeypatch):
     amount = [0]
     monkeypatch.setattr(memory, "free_memory", lambda: amount[0])
     monkeypatch.setattr(memory, "_SMALL_DATASET", 0)
+    monkeypatch.setattr(memory, "_LIBRARY_BYTES", 0)
     monkeypatch.setattr(pace, "_WINDOW_SECONDS", 60)
     monkeypatch.setattr(pace, "_LEAST_PATIENCE", 60)
     return amount

@@ -17,6 +17,7 @@ from datamodules.core.cache.writer import Writer
 from datamodules.core.runtime.limits import free_memory
 
 _SHARE_OF_FREE = 0.85
+_LIBRARY_BYTES = 400 << 20  # The code of torch and the like counts as free memory, but is in constant use.
 _SLACK = 1.1  # Free memory wavers, and a shard should not come and go with it.
 _SURVEY_SECONDS = 2.0
 _SMALL_DATASET = 64 << 20
@@ -45,7 +46,7 @@ class Upkeep:
         self._surveyed = time.monotonic()
         with suppress(OSError):
             own, others = self._space.survey(self._index.folder)
-            budget = free_memory() * _SHARE_OF_FREE
+            budget = max(free_memory() - _LIBRARY_BYTES, 0) * _SHARE_OF_FREE
             # Open datasets that do not all fit get the same share of their size.
             self._allowance = budget - others * min(budget / max(own + others, 1), 1)
             self._writer.may_buffer = own + others < budget
