@@ -1,5 +1,5 @@
 from collections import Counter
-from itertools import chain
+from itertools import accumulate, chain, pairwise, product, repeat
 
 import pytest
 
@@ -51,3 +51,31 @@ def test_each_node_mixes_its_own_share_of_every_source(tmp_path):
     first.close()
     with pytest.raises(ConfigError, match="drop_last"):
         len(node(0, drop_last=False, **fields))
+
+
+@pytest.mark.parametrize("steps", [3, 6, 8], ids=["mid-epoch", "at an epoch's end", "in the second epoch"])
+def test_each_part_goes_on_where_it_stopped_under_new_weights_or_a_new_batch(tmp_path, steps):
+    sizes = {"a": 22, "b": 14, "c": 10}
+    for first, (name, size) in enumerate(sizes.items()):
+        write(tmp_path / name, class_files(size // 2, ("train",), first=99 * first))
+    seen, state = [], None
+    runs = [
+        ((7, 2, 3), 8, steps),
+        ((1, 5, 2), 8, 12 - steps),
+        ((1, 5, 2), 6, 8),
+        ((4, 3, 9), 12, 7),
+        ((4, 3, 9), 12, 9),
+    ]
+    for weights, batch, count in runs:
+        mixture = [{"data_dir": tmp_path / name, "weight": weight} for name, weight in zip(sizes, weights, strict=True)]
+        loader = node(0, 1, data_dir=None, mixture=mixture, num_samples=48, global_batch_size=batch)
+        if state is not None:
+            loader.load_state_dict(state)
+        batches = chain.from_iterable(repeat(loader))
+        seen += [next(batches).index.view(2, -1).tolist() for _ in range(count)]
+        state = loader.state_dict()
+        loader.close()
+    for part, (start, stop) in product(range(2), pairwise([0, *accumulate(sizes.values())])):
+        own, size = [index for step in seen for index in step[part] if start <= index < stop], (stop - start) // 2
+        passes = [own[first : first + size] for first in range(0, len(own), size)]
+        assert len(set(own)) == size and all(len(set(each)) == len(each) for each in passes)

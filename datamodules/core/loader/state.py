@@ -77,7 +77,10 @@ class Cursor(NamedTuple):
             cause = f"the global batch was {self.layout.global_batch} and is now {layout.global_batch}"
             remedy = f"Set global_batch_size={self.layout.global_batch}"
         else:
-            cause = "a setting that shapes the order (shuffle, shuffle_seed, drop_last, sampling) has changed since"
+            cause = (
+                "a setting that shapes the order (shuffle, shuffle_seed, drop_last, sampling, partitions or the global "
+                "batch under them) has changed since"
+            )
             remedy = "Restore the setting"
         raise self.refusal(cause, remedy)
 

@@ -32,6 +32,10 @@ class Ingredient:
     members: Indices | None = field(default=None, compare=False)
     """Its samples' indices, unless they follow one another from `start`."""
 
+    def __getitem__(self, samples: Indices) -> Indices:
+        """The indices, in the whole split, of some of this source's samples."""
+        return self.start + samples if self.members is None else self.members[samples]
+
 
 class Schedule(NamedTuple):
     """What a checkpoint keeps of a mixture. The lists have an entry for each source."""
@@ -49,6 +53,10 @@ class Schedule(NamedTuple):
     start: int = 0
     following: int | None = None
     """Where in the stream `epoch` starts, and the next one, if that is not a `stride` later."""
+    lead: int = 0
+    """With `partitions`: how much further along the pattern of sources each part is than the part before it."""
+    taken_by_part: list[dict[str, int]] | None = None
+    """With `partitions`: each part's own `taken`."""
 
     def in_stream(self, epoch: int) -> int:
         """Where an epoch starts."""
@@ -115,7 +123,7 @@ class Blend:
             passes, picked = np.divmod(turns, own.sampler.length)
             for number in set(passes.tolist()):
                 picked[passes == number] = own.sampler(key(seed, identity), number, picked[passes == number])
-            indices[chosen] = own.start + picked if own.members is None else own.members[picked]
+            indices[chosen] = own[picked]
         return indices
 
     def in_steps_of(self, step: int) -> Self:

@@ -1,11 +1,11 @@
 """An order in which each rank meets the same share of the samples in every epoch, so that its node caches only that."""
 
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
-from datamodules.core.order.blend import Blend, Ingredient
+from datamodules.core.order.blend import Blend, Ingredient, Schedule
 from datamodules.core.order.rng import key
 from datamodules.core.order.samplers import Indices, InOrder, Sampler, Shuffled, Windowed
 from datamodules.core.order.weighted import Repeated, Weighted
@@ -86,9 +86,29 @@ class _Share:
     part: int
 
     def __getitem__(self, places: Indices) -> Indices:
-        own = self.source
-        picked = _samples(np.full_like(places, self.part), places, own.sampler.length, self.parts)
-        return own.start + picked if own.members is None else own.members[picked]
+        return self.source[_samples(np.full_like(places, self.part), places, self.source.sampler.length, self.parts)]
+
+
+def _taken_by_part(schedule: Schedule, parts: int, place: int) -> list[dict[str, int]]:
+    """How many samples of each source each part has given before `place` in the whole stream."""
+    if schedule.taken_by_part is None or len(schedule.taken_by_part) != parts:  # These parts did not exist then.
+        return [{name: count // parts for name, count in schedule.taken_before(place).items()}] * parts
+    return [
+        schedule._replace(taken=taken).taken_before(place // parts + part * schedule.lead)
+        for part, taken in enumerate(schedule.taken_by_part)
+    ]
+
+
+def _divided(schedule: Schedule, global_batch: int, place: int, given: list[dict[str, int]]) -> Schedule:
+    """`schedule` for parts that have each `given` so many samples of each source before `place`.
+
+    Each part is further along the pattern of sources than the last, so that a global batch has them in proportion.
+    """
+    parts, pattern, taken_by_part = len(given), schedule._replace(taken={}), []
+    for part, counts in enumerate(given):
+        passed = pattern.taken_before((place + part * global_batch) // parts)
+        taken_by_part.append(counts | {name: counts.get(name, 0) - count for name, count in passed.items()})
+    return schedule._replace(lead=global_batch // parts, taken_by_part=taken_by_part)
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,13 +127,17 @@ class PartitionedBlend(Blend):
             place[part == own] = self._of_part(own, epoch)(key(seed, "part", own), epoch, place[part == own])
         return place
 
+    def continuing(self, old: Schedule, epoch: int, position: int, step: int, *, mid_epoch: bool) -> Self:
+        """Each part goes on in each source from where it stopped."""
+        given = _taken_by_part(old, self.parts, old.in_stream(epoch) + position)
+        new = super().continuing(old, epoch, position, step, mid_epoch=mid_epoch).schedule
+        return replace(self, schedule=_divided(new, self.global_batch, new.in_stream(epoch) + position, given))
+
     def _of_part(self, part: int, epoch: int) -> Blend:
-        # Each part starts further along the pattern of sources, so that a global batch has them in proportion.
-        whole, lead = self.schedule, part * self.global_batch // self.parts
-        passed = whole._replace(taken={}).taken_before(lead)
-        taken = {name: whole.taken.get(name, 0) // self.parts - count for name, count in passed.items()}
-        start = whole.in_stream(epoch) // self.parts + lead
-        schedule = whole._replace(taken=taken, epoch=epoch, start=start, following=None)
+        whole = self.schedule
+        assert whole.taken_by_part is not None
+        start = whole.in_stream(epoch) // self.parts + part * whole.lead
+        schedule = whole._replace(taken=whole.taken_by_part[part], epoch=epoch, start=start, following=None)
         return Blend(tuple(self._share(source, part) for source in self.ingredients), schedule)
 
     def _share(self, source: Ingredient, part: int) -> Ingredient:
@@ -128,7 +152,8 @@ def partitioned(sampler: Sampler, parts: int, global_batch: int, *, drop_last: b
     if isinstance(sampler, Blend):
         if not drop_last:
             raise ConfigError("With partitions, a mixture takes only whole steps. Set drop_last=true.")
-        return PartitionedBlend(sampler.ingredients, sampler.schedule, parts, global_batch)
+        schedule = _divided(sampler.schedule, global_batch, 0, [{}] * parts)
+        return PartitionedBlend(sampler.ingredients, schedule, parts, global_batch)
     if isinstance(sampler, Repeated) and isinstance(drawn := sampler.sampler, Weighted):
         sampler = Weighted(drawn.weights, replace(sampler, sampler=drawn.sampler))
     if isinstance(sampler, Weighted):  # A part owns stretches of the line of weights, and so the samples on them.
