@@ -107,11 +107,9 @@ class MixingDataModule(DataModule):
             return dataclasses.replace(order, sampler=order.sampler.in_steps_of(order.global_batch))
         return order
 
-    def train_dataloader(self) -> TrainingLoader:
-        loader = super().train_dataloader()
-        if self._blends:
-            self._loaders.add(loader := MixtureLoader(loader._spec))
-        return loader
+    @property
+    def training_loader_class(self) -> type[TrainingLoader]:
+        return MixtureLoader if self._blends else TrainingLoader
 
 
 def _log_shares(blend: Blend) -> None:

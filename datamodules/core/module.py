@@ -116,6 +116,11 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
         """Whether batches draw from global generators, which threads would share."""
         return False
 
+    @property
+    def training_loader_class(self) -> type[TrainingLoader]:
+        """The loader that can save and resume this module's order."""
+        return TrainingLoader
+
     def plot(self, batch: Any, split: Split) -> "Figure":
         """Draw a batch, on a figure that pyplot does not manage."""
         raise NotImplementedError
@@ -185,7 +190,7 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
         if tuned in ("batch_size", "global_batch_size"):  # The Tuner doubles once past the split's size.
             setattr(self, tuned, min(getattr(self, tuned), len(self.source("train"))))
         spec = self.snapshot(for_loading=True).loader_spec("train")
-        self._loaders.add(loader := TrainingLoader(dataclasses.replace(spec, passes=self._passes)))
+        self._loaders.add(loader := self.training_loader_class(dataclasses.replace(spec, passes=self._passes)))
         return loader
 
     def val_dataloader(self) -> Loader | list[Loader]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from datamodules.core.loader.loader import Loader, TrainingLoader
+from datamodules.core.loader.mixture import MixtureLoader
 from datamodules.core.loader.spec import LoaderSpec
 from datamodules.core.module import DataModule
 from datamodules.core.runtime.dali import require_dali
@@ -30,6 +31,16 @@ class _TrainingInt32Targets(_Int32Targets, TrainingLoader):
     pass
 
 
+class _MixtureInt32Targets(_Int32Targets, MixtureLoader):
+    pass
+
+
+_WITH_INT32_TARGETS: dict[type[Loader], type[Loader]] = {
+    TrainingLoader: _TrainingInt32Targets,
+    MixtureLoader: _MixtureInt32Targets,
+}
+
+
 def input_dataloader(params: Mapping[str, Any], role: Role) -> Loader:
     section = require_section(params, role)
     tokens = section.preset in TOKENS
@@ -40,7 +51,8 @@ def input_dataloader(params: Mapping[str, Any], role: Role) -> Loader:
     if module.backend == "dali":
         require_dali()
     if role == "train":
-        return (TrainingLoader if tokens else _TrainingInt32Targets)(_as("train", module, section.split or "train"))
+        kind: type[Loader] = module.training_loader_class
+        return (kind if tokens else _WITH_INT32_TARGETS[kind])(_as("train", module, section.split or "train"))
     # A picture dataset's test split may have no labels.
     unlabelled = section.split == "test" and section.preset in {"inria", "cityscapes"}
     split: Any = "predict" if unlabelled or (role == "inference" and not section.split) else section.split or "val"

@@ -1,5 +1,7 @@
 """ModelZoo params: the three loader functions, and the `data:` section that a file stands for."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -164,3 +166,23 @@ def test_published_files_run(samples):
         for loader in (*loaders, module.train_dataloader(), module.val_dataloader()):
             batch = next(iter(loader))
             assert len(batch["labels"] if isinstance(batch, dict) else batch.target) == 2, path.name
+
+
+def test_a_mixture_goes_on_where_each_source_stopped_under_new_weights(tmp_path):
+    folders = [str(write_h5(tmp_path / f"{first}/a.h5", make_samples(40, first=first))) for first in (0, 1000)]
+
+    def loader(*weights):
+        mixture = [{"data_dir": folder, "weight": weight} for folder, weight in zip(folders, weights, strict=True)]
+        return train_input_dataloader({"train_input": MAP | {"mixture": mixture, "num_samples": 40}})
+
+    first = loader(3, 1)
+    begun = numbers(islice(first, 5))
+    (second := loader(1, 3)).load_state_dict(first.state_dict())
+    assert sorted(begun + numbers(second)) == [*range(20), *range(1000, 1020)]
+
+
+def test_a_mixture_of_pictures_has_int32_targets_and_saves_its_schedule():
+    section = {"data_processor": "ImageNet1KProcessor", "data_dir": "demo", "batch_size": 4, "num_samples": 8}
+    loader = train_input_dataloader({"train_input": section})
+    assert [batch.target.dtype for batch in loader] == [torch.int32] * 2
+    assert loader.state_dict()["layout"]["mixture"]

@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
+from datamodules import train_input_dataloader
 from datamodules.errors import ConfigError
+from datamodules.modelzoo.section import _DEFAULTS
 from tests.released.datasets import CASES, STORED, Witness, fields_of, module_of, picture, tokens, trainer
 
 REDRAWN = ["classification_roots", "classification_links", "token_holdout", "token_mixture", "text", "huggingface"]
@@ -80,3 +82,13 @@ def test_validating_it_on_changed_data_is_refused_too(case, tmp_path):
     with pytest.raises(ConfigError, match="allow_overlap"):
         validated()
     assert validated(allow_overlap=True)
+
+
+def test_the_modelzoo_loader_of_a_mixture_follows_a_released_state(tmp_path, monkeypatch):
+    monkeypatch.setitem(_DEFAULTS, "GptHDF5DataProcessor", {})  # The stored run had the default holdout.
+    fields, then = fields_of("token_mixture", tmp_path / "data"), expected("token_mixture")
+    loader = train_input_dataloader({"train_input": fields | {"data_processor": "GptHDF5DataProcessor"}})
+    saved = torch.load(STORED / "token_mixture-mid.ckpt", weights_only=True)
+    loader.load_state_dict(saved["loops"]["fit_loop"]["state_dict"]["combined_loader"][0])
+    found = [sample for batch in loader for sample in Witness(None).samples(batch, "train")]
+    assert found == then["trained"][then["before"]["mid"] : then["before"]["end"]]
