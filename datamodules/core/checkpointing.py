@@ -54,7 +54,7 @@ class Checkpointing(Sources):
         if not isinstance(arguments, ArgsKwargs):
             return construct(arguments)
         given, fields = arguments.kwargs or {}, cls.__pydantic_fields__  # type: ignore[attr-defined]
-        if given.get("predict_dir") is not None and not given.keys() & {"data_dir", "table", "train"}:
+        if given.get("predict_dir") is not None and not given.keys() & {"data_dir", "table", "train", "mixture"}:
             arguments = ArgsKwargs(arguments.args, given | {"data_dir": given["predict_dir"]})
         module = construct(arguments)
         if (overrides := _OVERRIDES.get()) is not None:

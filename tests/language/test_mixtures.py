@@ -321,3 +321,19 @@ def test_class_folders_mix_too(tmp_path):
     found = [places[index] for _ in range(3) for batch in loader for index in index_of(batch)]
     require_whole_passes(few := [place for place in found if "/few/" in place], 6)
     assert len(few) == 36 and len(set(found)) == 18 and len(module.val_dataset) == 36
+
+
+def test_a_mixture_of_pictures_takes_a_predict_dir(tmp_path):
+    mixture = [{"data_dir": write_photographs(tmp_path / name), "weight": 1} for name in "ab"]
+    module = ImageFolderDataModule(mixture=mixture, predict_dir=write_photographs(tmp_path / "new"), image_size=16)
+    assert len(module.predict_dataset) == 12 and len(module.train_dataset) > 12
+
+
+def test_a_state_that_is_loaded_discards_what_was_read_ahead(tmp_path):
+    old = weighed(tmp_path, (3, 2, 1), num_samples=24).train_dataloader()
+    numbers(old)
+    fresh, used = (weighed(tmp_path, (1, 1, 4), num_samples=24, num_workers=2).train_dataloader() for _ in range(2))
+    numbers(used)
+    for loader in (fresh, used):
+        loader.load_state_dict(old.state_dict())
+    assert numbers(used) == numbers(fresh)

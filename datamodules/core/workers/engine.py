@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from datamodules.core.loader.job import Delivery, Job
 from datamodules.core.loader.placement import CPU, Placement
 from datamodules.core.loader.spec import LoaderSpec
+from datamodules.core.order.blend import Blend
 from datamodules.core.order.steps import Order, Step
 from datamodules.core.source import Source
 from datamodules.core.workers.files_ahead import FilesAhead
@@ -30,7 +31,8 @@ class Engine:
         device = CPU if self._in_processes else placement.device
         self._batcher = spec.batcher(source, spec.split, spec.backend, device, self._workers)
         self._files = FilesAhead(self._batcher, only_caches=self._in_processes)
-        self._ahead: dict[tuple[int, int, int], Stream] = {}
+        self._ahead: dict[tuple[int, int, int, str], Stream] = {}
+        """The stream that has run on into the next epoch, by its seed, epoch, first step and mixture's schedule."""
         self._idle: list[Processes] = []
         log.info("%s: %d worker %s", spec.split, self._workers, "processes" if self._in_processes else "threads")
 
@@ -50,8 +52,9 @@ class Engine:
     def _run_threads(
         self, order: Order, seed: int, epoch: int, first: int, look_ahead: bool
     ) -> Generator[Job | Delivery, None, None]:
-        stream = None if order.start else self._ahead.pop((seed, epoch, first), None)
-        self._discard_guess()
+        schedule = order.sampler.schedule.to_text() if isinstance(order.sampler, Blend) else ""
+        stream = None if order.start else self._ahead.pop((seed, epoch, first, schedule), None)
+        self._discard_ahead()
         if stream is None:
             later = (order.whole.steps(seed, later) for later in itertools.count(epoch + 1)) if look_ahead else ()
             steps = itertools.chain(order.steps(seed, epoch, first), itertools.chain.from_iterable(later))
@@ -65,7 +68,7 @@ class Engine:
             raise
         # Before the last batch and not after it, since Lightning stops at `len` and never asks for more.
         if look_ahead:
-            self._ahead[seed, epoch + 1, 0] = stream
+            self._ahead[seed, epoch + 1, 0, schedule] = stream
         else:
             stream.close()
         yield last
@@ -101,12 +104,12 @@ class Engine:
         self._idle[:] = [processes]
         yield last
 
-    def _discard_guess(self) -> None:
+    def _discard_ahead(self) -> None:
         while self._ahead:
             self._ahead.popitem()[1].close()
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self._discard_guess()
+            self._discard_ahead()
             self._idle.clear()
             self._batcher.close()
