@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from datamodules.core.loader.loader import TrainingLoader
 from datamodules.core.loader.mixture import MixtureLoader
@@ -18,7 +18,7 @@ from datamodules.core.order.blend import Blend, Ingredient
 from datamodules.core.order.rng import key
 from datamodules.core.order.samplers import Sampler
 from datamodules.core.order.steps import Order
-from datamodules.core.schema import Count, Paths, datamodule
+from datamodules.core.schema import Count, Paths, datamodule, without_url_secrets
 from datamodules.core.source import Source, Split
 from datamodules.core.splits.ranges import Ranges, parse_subset
 from datamodules.errors import ConfigError, DataError
@@ -33,7 +33,7 @@ class MixtureEntry(BaseModel):
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    data_dir: Paths
+    data_dir: Annotated[Paths, BeforeValidator(without_url_secrets)]
     weight: float = Field(ge=0, allow_inf_nan=False)
     data_subset: Subset | None = None
 

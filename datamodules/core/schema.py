@@ -157,15 +157,15 @@ def checked_arguments(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
         if name not in names:
             raise ConfigError(f"{cls.__name__} has no field '{name}'.{did_you_mean(name, names)}")
     return {
-        name: _public(OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
+        name: without_url_secrets(OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
         for name, value in given.items()
     }
 
 
-def _public(value: Any) -> Any:
+def without_url_secrets(value: Any) -> Any:
     """`value`, without the passwords and signatures in its URLs. The storage keeps those for its requests."""
     if isinstance(value, list) and value and isinstance(value[0], str | Path):
-        return list(map(_public, value))
+        return list(map(without_url_secrets, value))
     if isinstance(value, Path) and is_url(str(value)):
         return str(located(value))
     return without_secrets(value) if isinstance(value, str) and not any(map(str.isspace, value)) else value
@@ -186,5 +186,5 @@ def primitive(value: Any) -> Any:
     if isinstance(value, Path):
         return str(located(value))
     if isinstance(value, str):
-        return str(_public(value))
+        return str(without_url_secrets(value))
     return next((kind(value) for kind in (bool, int, float) if isinstance(value, kind)), None)

@@ -19,6 +19,7 @@ from datamodules.cli import main
 from datamodules.core.storage import StorageError, storage
 from datamodules.core.storage.held import Held, Wanted
 from datamodules.errors import ConfigError, MissingDataError
+from tests.language.tokens import make_samples, numbers, plain, write_h5
 from tests.storage.helpers import batches, class_files, encoded, files_of, images, write
 from tests.support import first_batches, same
 
@@ -196,6 +197,16 @@ def test_memory_does_not_grow_with_epochs_11(tmp_path, server):
         counts.append(sum(type(each) is Wanted for each in gc.get_objects()))
     loader.close()
     assert 0 < counts[1] < 2 * counts[0]
+
+
+def test_secrets_in_a_mixture_are_used_but_not_kept(tmp_path, server):
+    for name in "ab":
+        write_h5(tmp_path / f"bucket/{name}.h5", make_samples(8, first=100 * (name == "b")))
+    server.fault = lambda _, request: None if request.path.endswith("=hunter2") else 403
+    mixture = [{"data_dir": f"{server.url}/bucket/{name}.h5?signature=hunter2", "weight": 1} for name in "ab"]
+    module = plain("gpt_hdf5", mixture=mixture)
+    assert len(numbers(loader := module.train_dataloader())) == 16
+    assert "hunter2" not in str([module, module.settings(), loader.state_dict()])
 
 
 def test_secrets_reach_no_checkpoint_config_or_error(tmp_path, server, capsys, caplog):
