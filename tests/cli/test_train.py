@@ -130,6 +130,15 @@ def test_a_checkpoint_cannot_run_code(cli, change, message):
     assert os.listdir() == ["other.ckpt"]
 
 
+@pytest.mark.parametrize("wrap", [lambda call: call, lambda call: [call], lambda call: {"inner": call}])
+def test_a_checkpoint_to_take_weights_from_cannot_run_code(cli, wrap):
+    model = {"width": wrap({"_target_": "os.mkdir", "_args_": ["ran"]})}
+    record = {"seed": 0, "data": {}, "model": model, "trainer": {}, "choices": {}, "facts": []}
+    torch.save({"state_dict": {}, "pytorch-lightning_version": "2.6.0", RECORD: record}, "other.ckpt")
+    assert "may not choose code" in cli("train", "data=cityscapes", "init_from=other.ckpt", status=2)
+    assert os.listdir() == ["other.ckpt"]
+
+
 def test_own_classes_come_back_from_a_checkpoint_only_if_named_again(cli):
     cli("train", *NUMBERS, "data.val_size=7", "trainer.max_epochs=1")
     (run,) = runs()

@@ -28,6 +28,7 @@ _COURSE = (
     "precision",
     "val_check_interval",
 )
+_ARCHITECTURE = ("arch", "name", "options", "width", "depth")
 _VALIDATED = ("val_data_dir", "val_mixture", "val_metadata_files")
 _EVALUATED = {"validate": _VALIDATED, "test": _VALIDATED, "predict": ("predict_dir", *_VALIDATED)}
 
@@ -115,6 +116,11 @@ class Checkpoint(NamedTuple):
                     f"{self.path} asks for the class {target!r}, and a checkpoint may not choose code to run. If you "
                     f"trust it, add {key[1:]}.{TARGET}={target}, or config= with that run's config.yaml."
                 )
+
+    def architecture(self) -> Tree:
+        """The model's settings that shape its weights, for a new run that starts from them."""
+        model = self.record.model if self.record else {}
+        return {key: value for key, value in model.items() if key in _ARCHITECTURE}
 
     def require_classes(self, class_names: list[str]) -> None:
         """Refuse data with other classes than the model has learnt, for a checkpoint without `inputs`."""

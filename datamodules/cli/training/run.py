@@ -27,7 +27,6 @@ from datamodules.registry import names, preset
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _MOST_EPOCHS, _ENOUGH_BATCHES = 100, 100_000
-_ARCHITECTURE = ("arch", "name", "options", "width", "depth")
 _say = rank_zero_only(say)
 
 
@@ -66,16 +65,22 @@ def _choose_model(config: Config, data: Any) -> None:
 
 def _choose_default_model(config: Config, name: str) -> None:
     """The data's reference model, but with the architecture of the run that `init_from` names."""
-    origin = None if config["init_from"] is None else Checkpoint.open(config["init_from"], "init_from").record
-    earlier = origin.choices.get("model") if origin else None
-    config.choose(
-        "model", earlier if earlier and earlier in names("model") and _family(earlier) == _family(name) else name
-    )
+    if config["init_from"] is None:
+        config.choose("model", name)
+        return
+    origin = Checkpoint.open(config["init_from"], "init_from")
+    earlier = origin.record.choices.get("model") if origin.record else None
+    if earlier and earlier in names("model") and _family(earlier) == _family(name):
+        name = earlier
+    config.choose("model", name)
     taken = parameters(find(config["model"][TARGET], "model"))
-    shape = {
-        key: value for key, value in (origin.model if origin else {}).items() if key in _ARCHITECTURE and key in taken
+    inherited = {
+        key: value
+        for key, value in origin.architecture().items()
+        if key in taken and not config.set_by_user(key, "model")
     }
-    config.fill("model", {key: value for key, value in shape.items() if not config.set_by_user(key, "model")})
+    origin.require_chosen_code({"model": inherited}, trusted=[])
+    config.fill("model", inherited)
 
 
 def _build_model(config: Config, data: Any, settings: Tree, folder: RunFolder) -> LightningModule:
