@@ -25,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(usage(name))
             return 0
         arguments = Arguments.parse(words)
+        if arguments.print_config and name != "train":
+            raise ConfigError(f"--print-config is only for train. Remove it to run {name}.")
         module, _, function = COMMANDS[name].function.rpartition(".")
         return getattr(import_module(f"{__name__}.{module}"), function)(arguments) or 0
     except DataModulesError as error:

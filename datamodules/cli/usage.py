@@ -53,7 +53,7 @@ _DESCRIBE = "  all=true              explain every field\n"
 _CHECK = "  most=20               faults of each kind to list\n"
 _BENCH = "  seconds=3             the length of each trial\n"
 _EXPORT = "  output=DIR            a new or empty folder\n"
-_INDEX = "  output=DIR            write there, and not beside the data; needed for a URL\n"
+_INDEX = "  output=DIR            write there; by default beside the data or, for a URL, in the working folder\n"
 _SETTINGS = "NAME [KEY=VALUE ...]"
 
 COMMANDS = {

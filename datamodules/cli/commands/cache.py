@@ -40,7 +40,8 @@ def cache(arguments: Arguments) -> None:
     settings = {key.removeprefix("data."): value for key, value, _ in arguments.overrides}
     if arguments.words not in ([], ["list"], ["clear"]) or settings.keys() - {"cache_dir"}:
         raise ConfigError("Use `datamodules cache` or `datamodules cache clear`, with cache_dir=DIR if you set one.")
-    parent = Path(str(settings["cache_dir"])).expanduser().absolute() if settings else default_parent()
+    chosen = settings.get("cache_dir")
+    parent = default_parent() if chosen is None else Path(str(chosen)).expanduser().absolute()
     if not parent.is_dir():
         say(f"There is no cache in {parent}.")
         return

@@ -1,5 +1,6 @@
 """The DataModule that a config asks for."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ from datamodules.cli.config.compose import Config
 from datamodules.cli.config.layers import TARGET, Tree, targets
 from datamodules.cli.terminal import say
 from datamodules.core.demo import DEMO
+from datamodules.core.manifest.roots import as_list
 from datamodules.core.module import DataModule
 from datamodules.core.schema import Whole, primitive
+from datamodules.core.storage import is_url, located, storage
 from datamodules.errors import ConfigError
 from datamodules.registry import names
 
 DEMO_NOTICE = "This is generated demo data, since no data was named. Set data.data_dir=DIR to use your own."
+_WITHIN_DATASET = ("data_files", "images_dir", "masks_dir")
 
 
 def _places(settings: Tree) -> list[str]:
@@ -36,15 +40,23 @@ def choose_demo(config: Config) -> bool:
     return True
 
 
+def _has_table(settings: Tree) -> bool:
+    """Whether `table` names a file in `data_dir`, which then wins over its namesake in the working folder."""
+    if not isinstance(table := settings.get("table"), str) or not os.path.exists(table):
+        return False
+    roots = (located(root) for root in as_list(settings.get("data_dir")) if not is_url(str(root)))
+    return any(storage.is_file(root / table) for root in roots)
+
+
 def _portable(place: Any) -> Any:
-    """Paths that mean the same in another working folder. Some may be relative to the dataset instead."""
+    """Paths that mean the same in another working folder. Those that count from the dataset stay as they are."""
     if isinstance(place, list):
         return [_portable(each) for each in place]
     if isinstance(place, dict):
-        inside = isinstance(table := place.get("table"), str) and Path(str(place.get("data_dir")), table).exists()
-        relative = ("data_files", "table") if inside else ("data_files",)
-        return place | {key: _portable(place[key]) for key in _places(place) if key not in relative}
-    exists = isinstance(place, str) and place not in ("", DEMO) and Path(place).expanduser().exists()
+        relative = (*_WITHIN_DATASET, "table") if _has_table(place) else _WITHIN_DATASET
+        paths = [*_places(place), *place.keys() & {"tokenizer"}]
+        return place | {key: _portable(place[key]) for key in paths if key not in relative}
+    exists = isinstance(place, str) and place not in ("", DEMO) and os.path.exists(os.path.expanduser(place))
     return primitive(Path(place)) if exists else place
 
 

@@ -109,4 +109,4 @@ class Arguments(NamedTuple):
     def naming_data(self) -> "Arguments":
         """Read a lone word as `data=WORD`."""
         self.allow_words(1)
-        return Arguments([], [*(Override("data", word) for word in self.words), *self.overrides], self.print_config)
+        return Arguments([], [*(Override("data", word) for word in self.words), *self.overrides])
