@@ -37,7 +37,7 @@ from datamodules.hints import did_you_mean
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_STAGES: dict[str | None, tuple[Split, ...]] = {
+SPLITS_OF_STAGE: dict[str | None, tuple[Split, ...]] = {
     None: ("train", "val"),
     "fit": ("train", "val"),
     "validate": ("val",),
@@ -94,7 +94,9 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
     def __repr__(self) -> str:
         defaults = {name: field.default for name, field in self.__pydantic_fields__.items()}  # type: ignore[attr-defined]
         changed = (
-            f"{name}={value!r}" for name, value in self.settings().items() if value is not defaults[name] != value
+            f"{name}={value!r}"
+            for name, value in self.settings().items()
+            if value is not defaults[name] and defaults[name] != value
         )
         return f"{type(self).__name__}({', '.join(changed)})"
 
@@ -135,11 +137,11 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
 
     def setup(self, stage: str | None = None) -> None:
         """Find the stage's samples. Every call looks at the files again."""
-        if stage not in _STAGES:
+        if stage not in SPLITS_OF_STAGE:
             raise ConfigError(f"stage must be fit, validate, test or predict, not '{stage}'.")
         self._follow_trainer()
         self._forget()
-        for split in _STAGES[stage]:
+        for split in SPLITS_OF_STAGE[stage]:
             self.snapshot(for_loading=True).source(split)
 
     def teardown(self, stage: str | None = None) -> None:
@@ -286,8 +288,7 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
     def cache_settings(self) -> CacheSettings | None:
         if not self.use_worker_cache:
             return None
-        size = int(self.cache_size) if isinstance(self.cache_size, int) else None
-        return CacheSettings.outside(self.data_folders, self.cache_dir, size)
+        return CacheSettings.outside(self.data_folders, self.cache_dir, self.cache_bytes)
 
     def snapshot(self, *, for_loading: bool = False, **loading: Any) -> Self:
         """A validated copy, so that a loader is not affected by fields that change later."""

@@ -47,10 +47,14 @@ class Places(CommonFields):
     def _urls(self) -> list[str]:
         return [url for own in fields(self) for url in _urls_in(self.__dict__[own.name])]
 
+    @property
+    def cache_bytes(self) -> int | None:
+        """`cache_size` as a number; None if it is automatic."""
+        return int(self.cache_size) if isinstance(self.cache_size, int) else None
+
     def grant_access(self) -> None:
-        size = int(self.cache_size) if isinstance(self.cache_size, int) else None
         data = *as_list(self.data_dir), *as_list(self.val_data_dir)
-        cache = _NodeCache(self.cache_dir, size, os.environ.get("DATAMODULES_CACHE_DIR"), data)
+        cache = _NodeCache(self.cache_dir, self.cache_bytes, os.environ.get("DATAMODULES_CACHE_DIR"), data)
         options = StorageOptions(self.storage_options or {})
         access = Access(options, cache, self.use_worker_cache, self.partitions or 1)
         for place in ("/", *self._urls()):

@@ -8,6 +8,7 @@ from typing import Literal
 import xxhash
 
 Split = Literal["train", "val", "test", "predict"]
+LABELLED_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class Source(ABC):

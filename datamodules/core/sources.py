@@ -90,6 +90,7 @@ class Sources(Places):
         return existing("val_data_dir", self.val_data_dir)
 
     def _reach(self) -> None:
+        """Give the storage this module's credentials, and have it look at the URLs again once for each memo."""
         self.grant_access()
         self._current_memo().get("refreshed", self.refresh_places)
 

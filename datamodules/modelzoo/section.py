@@ -121,8 +121,8 @@ def _flag(value: Any) -> Any:
 def _adapt_pictures(name: str, settings: dict[str, Any], model: Mapping[str, Any]) -> None:
     """`loss` and the precision live under `model:`, and override the data section."""
     if (mixed := _flag(model.get("mixed_precision", settings.get("mixed_precision")))) is True:
-        brain = _flag(model.get("use_bfloat16")) or model.get("fp16_type") in ("bfloat16", "cbfloat16")
-        mixed = "bfloat16" if brain else "float16"
+        is_bfloat16 = _flag(model.get("use_bfloat16")) or model.get("fp16_type") in ("bfloat16", "cbfloat16")
+        mixed = "bfloat16" if is_bfloat16 else "float16"
     settings["mixed_precision"] = mixed or None
     if name not in _SEGMENTATION:
         return

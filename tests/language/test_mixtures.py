@@ -13,8 +13,9 @@ import torch
 from lightning.pytorch import LightningModule
 
 from datamodules.classification import ImageFolderDataModule
-from datamodules.core.order.mixture import Mixed, Repeated, quotas
+from datamodules.core.order.mixture import quotas
 from datamodules.core.order.samplers import InOrder, Shuffled
+from datamodules.core.order.version1 import Mixed, Repeated
 from datamodules.core.splits.ranges import parse_subset
 from datamodules.errors import ConfigError, DataError
 from datamodules.language.demo import write_demo_tokenizer

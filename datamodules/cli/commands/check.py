@@ -19,21 +19,20 @@ from datamodules.cli.terminal import say, table
 from datamodules.core.manifest.table import EXCLUDED, IGNORED
 from datamodules.core.module import DataModule
 from datamodules.core.schema import Count
-from datamodules.core.source import Split
+from datamodules.core.source import LABELLED_SPLITS, Split
 from datamodules.core.splits.overlap import OverlapError
 from datamodules.errors import DataError, DataModulesError, NoLabelsError
 from datamodules.language.text.module import TokenisingDataModule
 
 _MOST_CLASSES = 30
-_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 def _manifest_faults(module: DataModule) -> tuple[dict[Split, list[str]], dict[str, None]]:
     """Each split's faults, and apart from those the records that are in two splits."""
-    faults: dict[Split, list[str]] = {split: [] for split in _SPLITS}
+    faults: dict[Split, list[str]] = {split: [] for split in LABELLED_SPLITS}
     overlaps = []
     for splits in module.all_splits():
-        for split in _SPLITS:
+        for split in LABELLED_SPLITS:
             errors = [error for error in splits.faults(split) if not isinstance(error, NoLabelsError)]
             faults[split] += map(str, errors)
             overlaps += [str(error) for error in errors if isinstance(error, OverlapError)]
@@ -74,7 +73,7 @@ def _faulty_rows(module: DataModule, split: Split) -> list[str]:
 def _survey_splits(module: DataModule, known: dict[Split, list[str]], faults: list[str]) -> dict[Split, Survey]:
     """Read each split whose manifest has no fault."""
     surveys: dict[Split, Survey] = {}
-    for split in _SPLITS:
+    for split in LABELLED_SPLITS:
         faults += known[split]
         try:
             source = module.source(split)

@@ -18,7 +18,7 @@ RECORD = "datamodules_run"
 LENGTH = ("max_epochs", "max_steps", "max_time")
 
 # What shapes the training, as opposed to where it runs and what it logs.
-_COURSE = (
+_TRAINING = (
     "accumulate_grad_batches",
     "check_val_every_n_epoch",
     "gradient_clip_algorithm",
@@ -35,9 +35,9 @@ _EVALUATED = {"validate": _VALIDATED, "test": _VALIDATED, "predict": ("predict_d
 
 def _require_one_dataset(saved: Tree, given: set[str], stage: str) -> None:
     """Someone who names other data to evaluate on must not get a score for the run's own."""
-    for key in (
-        _EVALUATED.get(stage, ()) if "data_dir" in given and not (stage == "predict" and "predict_dir" in given) else ()
-    ):
+    if "data_dir" not in given or (stage == "predict" and "predict_dir" in given):
+        return
+    for key in _EVALUATED.get(stage, ()):
         if saved.get(key) and key not in given:
             raise ConfigError(
                 f"That run has data.{key}={saved[key]}, which would be used in place of your data.data_dir. "
@@ -60,7 +60,7 @@ class Record(BaseModel):
     @classmethod
     def of(cls, settings: Tree, choices: dict[str, str | None], facts: list[str], class_names: list[str]) -> "Record":
         """Loggers and callbacks stay behind, since their settings may hold secrets and checkpoints get passed on."""
-        trainer = {key: value for key, value in settings["trainer"].items() if key in _COURSE + LENGTH}
+        trainer = {key: value for key, value in settings["trainer"].items() if key in _TRAINING + LENGTH}
         return cls.model_validate(
             settings | {"trainer": trainer, "choices": choices, "facts": facts, "class_names": class_names}
         )
@@ -90,7 +90,7 @@ class Checkpoint(NamedTuple):
         return cls(path, record, shapes, content.get("global_step", 0), "optimizer_states" in content, inputs)
 
     def layer(self, stage: str, above: Sequence[Layer]) -> Layer:
-        """The run's seed, data and model and, to go on fitting, its course. `above` is what the user has set."""
+        """The run's seed, data and model and, for `fit`, how it trained. `above` is what the user has set."""
         if (record := self.record) is None:
             return Layer()
         _require_one_dataset(record.data, {key for layer in above for key in layer.values.get("data", ())}, stage)
@@ -98,7 +98,7 @@ class Checkpoint(NamedTuple):
         facts = () if stage == "predict" else record.facts
         model = {key: value for key, value in record.model.items() if key not in facts}
         new_length = any(key in layer.values.get("trainer", ()) for layer in above for key in LENGTH)
-        kept = () if stage != "fit" else _COURSE if new_length else _COURSE + LENGTH
+        kept = () if stage != "fit" else _TRAINING if new_length else _TRAINING + LENGTH
         trainer = {key: value for key, value in record.trainer.items() if key in kept}
         choices: Tree = {
             group: name for group in ("data", "model") if (name := record.choices.get(group)) in names(group)

@@ -19,13 +19,13 @@ from datamodules.cli.training.run_folder import RunFolder, as_yaml
 from datamodules.cli.training.trainer import build_trainer, check_trainer, quieten
 from datamodules.core.demo import DEMO
 from datamodules.core.model_inputs import listed
-from datamodules.core.module import DataModule
+from datamodules.core.module import SPLITS_OF_STAGE, DataModule
 from datamodules.core.schema import primitive
+from datamodules.core.source import Split
 from datamodules.errors import ConfigError
 from datamodules.models.weights import ImageModel, init_from
 from datamodules.registry import names, preset
 
-_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _MOST_EPOCHS, _ENOUGH_BATCHES = 100, 100_000
 _say = rank_zero_only(say)
 
@@ -102,12 +102,12 @@ def _build_model(config: Config, data: Any, settings: Tree, folder: RunFolder) -
     return model
 
 
-def _look_at_data(data: DataModule, stage: str) -> dict[str, int]:
+def _look_at_data(data: DataModule, stage: str) -> dict[Split, int]:
     """Each split's batches on one device."""
     data.prepare_data()
     if stage == "validate" and not len(data.source("val")):
         raise ConfigError("There is no validation data. Set data.val_data_dir or data.val_fraction.")
-    return {split: len(getattr(data, f"{split}_dataloader")()) for split in _SPLITS[stage]}
+    return {split: len(getattr(data, f"{split}_dataloader")()) for split in SPLITS_OF_STAGE[stage]}
 
 
 def _tell_model(config: Config, data: DataModule) -> list[str]:

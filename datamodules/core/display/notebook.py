@@ -13,11 +13,10 @@ from datamodules.core.demo import DEMO
 from datamodules.core.loader.placement import CPU, Placement
 from datamodules.core.order.samplers import InOrder
 from datamodules.core.order.steps import Order
-from datamodules.core.source import Split
+from datamodules.core.source import LABELLED_SPLITS, Split
 from datamodules.core.storage import storage
 from datamodules.errors import DataModulesError
 
-_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 _QUICK_SECONDS, _QUICK_BYTES = 0.5, 256 << 20
 _MOST_CLASSES = 40
 
@@ -76,7 +75,9 @@ def _row(tag: str, cells: list[list[str]]) -> str:
 
 def _details(module: Any, downloads: bool) -> Iterator[str]:
     module = module.snapshot(use_worker_cache=False)
-    splits = _SPLITS if _may_look(module, downloads) else [split for split in _SPLITS if module.knows(split)]
+    splits = (
+        LABELLED_SPLITS if _may_look(module, downloads) else [split for split in LABELLED_SPLITS if module.knows(split)]
+    )
     if not splits:
         yield "<p>Call <code>setup()</code> to see its splits.</p>"
         return

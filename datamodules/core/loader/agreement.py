@@ -23,6 +23,7 @@ from datamodules.errors import ConfigError, DataError
 log = logging.getLogger("datamodules")
 PATIENCE_SECONDS = 10.0
 _STEPS_IN_COMPANY = 3
+"""After so many batches with collective calls between them, the other ranks are taken to be training too."""
 
 
 class View(NamedTuple):

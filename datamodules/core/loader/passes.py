@@ -22,7 +22,7 @@ class Passes:
     loaded: Cursor | None = None
     """From the module's `load_state_dict`, until a pass has taken it up."""
     tentative: dict[object, Cursor] = field(default_factory=dict)
-    """The open passes that may yet turn out to be a look: they have given one batch, or run on one rank alone."""
+    """Open passes that do not count as an epoch yet: they have given only one batch, or run on one rank alone."""
 
     @property
     def place(self) -> Cursor | None:

@@ -58,7 +58,7 @@ class Cursor(NamedTuple):
             return
         if self.layout.labels is None:
             layout = layout._replace(labels=None)
-        if not self.position:  # At most a look has been taken, which no setting of the order can spoil.
+        if not self.position:  # Nothing has been trained on in this epoch, so its order may change.
             layout = layout._replace(sampling=self.layout.sampling)
         if any_batch or not self.position:
             layout = layout._replace(global_batch=self.layout.global_batch)

@@ -36,9 +36,11 @@ def open_archives(
         paths = sorted(path for path in files.files if path[-9:].lower().endswith(_ENDINGS) and path not in known)
         if not paths or files.is_file:
             break
-        for path in paths if depth == _DEEPEST else ():
-            archives.refuse(path, f"{files.location(path)} lies within {_DEEPEST} other archives. Unpack them.")
-        shards += archives.open(paths) if depth < _DEEPEST else []
+        if depth < _DEEPEST:
+            shards += archives.open(paths)
+        else:
+            for path in paths:
+                archives.refuse(path, f"{files.location(path)} lies within {_DEEPEST} other archives. Unpack them.")
     return sorted([*shards, *other_shards(files, found, parts)]) if parts else []
 
 

@@ -12,9 +12,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from datamodules.core.order.mixture import Mixed, Repeated, interleave, quotas, turns_before
+from datamodules.core.order.mixture import interleave, quotas, turns_before
 from datamodules.core.order.rng import key
 from datamodules.core.order.samplers import Indices, InOrder, Sampler
+from datamodules.core.order.version1 import Mixed, Repeated
 
 _PHASE = key("mixture")
 

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from datamodules.core.order.rng import key
-from datamodules.core.order.samplers import Indices, Sampler
+from datamodules.core.order.samplers import Indices
 from datamodules.core.runtime.jit import brief
 from datamodules.errors import ConfigError
 
 _HEAVY = Fraction(1, 20)
+"""By default an epoch is long enough to cover each source that has more than this share of the weight."""
 
 
 def quotas(sizes: Sequence[int], weights: Sequence[float], length: int | None) -> tuple[int, ...]:
-    """How many samples each source gives an epoch: at least one. Unless set, it lasts until every heavy one is seen."""
+    """How many samples each source gives an epoch: at least one. `length` is the epoch's, if the user has set it."""
     exact = [Fraction(str(weight)) for weight in weights]
     shares = [weight / sum(exact) for weight in exact]
     if length is None:
@@ -32,23 +31,6 @@ def quotas(sizes: Sequence[int], weights: Sequence[float], length: int | None) -
         counts[counts.index(max(counts))] -= 1
         counts[counts.index(0)] = 1
     return tuple(counts)
-
-
-@dataclass(frozen=True)
-class Repeated:
-    """For runs that began in release 0.1.0: `length` samples in passes of another sampler, each in its own order."""
-
-    sampler: Sampler
-    length: int
-
-    def __call__(self, seed: int, epoch: int, positions: Indices) -> Indices:
-        if self.length <= self.sampler.length:
-            return self.sampler(seed, epoch, positions)
-        passes, indices = np.divmod(positions, self.sampler.length)
-        for number in set(passes.tolist()):
-            members = passes == number
-            indices[members] = self.sampler(key(seed, "pass", number) if number else seed, epoch, indices[members])
-        return indices
 
 
 @brief
@@ -80,27 +62,3 @@ def turns_before(position: int, counts: Sequence[int], phase: int) -> list[int]:
     middle, total = len(counts) // 2, sum(counts)
     left = (position * sum(counts[:middle]) + phase % total) // total
     return turns_before(left, counts[:middle], phase) + turns_before(position - left, counts[middle:], phase)
-
-
-@dataclass(frozen=True)
-class Mixed:
-    """For runs that began in release 0.1.0: interleaves sources that lie end to end. `Blend` has taken its place."""
-
-    parts: tuple[Repeated, ...]
-    shuffled: bool
-
-    @property
-    def length(self) -> int:
-        return sum(part.length for part in self.parts)
-
-    def __call__(self, seed: int, epoch: int, positions: Indices) -> Indices:
-        ends = np.array([0, *accumulate(part.length for part in self.parts)])
-        starts = [0, *accumulate(part.sampler.length for part in self.parts)]
-        sources, indices = interleave(positions, ends, key(seed, epoch if self.shuffled else 0, "mixture"))
-        for source in set(sources.tolist()):
-            part, members = self.parts[source], sources == source
-            turns, size = indices[members], part.sampler.length
-            if not self.shuffled and part.length < size:  # Or a light source would give the same prefix for ever.
-                turns = (turns + epoch * part.length % size) % size
-            indices[members] = starts[source] + part(key(seed, "source", source), epoch, turns)
-        return indices

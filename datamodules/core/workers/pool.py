@@ -77,6 +77,7 @@ class Pool:
             self._run_next(wait=True)
 
     def _stand_in(self) -> None:
+        """A spare thread's loop: it runs one task each time that a worker lends its core."""
         while self._free_cores.get():
             with suppress(Empty):
                 self._run_next(wait=False)
