@@ -121,13 +121,13 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(cli, words, message):
     assert not list(Path().iterdir())
 
 
-def test_names_within_the_dataset_are_not_taken_for_paths_in_the_working_folder(config, monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+def test_names_within_the_dataset_are_not_taken_for_paths_in_the_working_folder(config, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
     for name in ("images", "masks", "data"):
         Path(name).mkdir()
     data = config("data=mask_folder", "data.data_dir=data")["data"]
     assert (data["data_dir"], data["images_dir"], data["masks_dir"]) == (str(Path.cwd() / "data"), "images", "masks")
-    words = ["data=table", f"data.data_dir=~/{Path.cwd().relative_to(tmp_path)}/data", "data.table=train.csv"]
+    words = ["data=table", "data.data_dir=~/data", "data.table=train.csv"]
     Path("train.csv").touch()
     assert config(*words)["data"]["table"] == str(Path.cwd() / "train.csv")
     Path("data/train.csv").touch()
@@ -136,9 +136,8 @@ def test_names_within_the_dataset_are_not_taken_for_paths_in_the_working_folder(
 
 def test_a_tokenizer_in_the_working_folder_is_found_again_from_another(config):
     Path("words").mkdir()
-    assert config("data=gpt_text", "data.data_dir=.", "data.tokenizer=words")["data"]["tokenizer"] == str(
-        Path.cwd() / "words"
-    )
+    data = config("data=gpt_text", "data.data_dir=.", "data.tokenizer=words")["data"]
+    assert data["tokenizer"] == str(Path.cwd() / "words")
 
 
 @pytest.mark.parametrize("words", ["cache clear", "export cityscapes data.data_dir=demo output=out"])

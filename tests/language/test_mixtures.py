@@ -327,7 +327,7 @@ def test_class_folders_mix_too(tmp_path):
 def test_a_mixture_of_pictures_takes_a_predict_dir(tmp_path):
     mixture = [{"data_dir": write_photographs(tmp_path / name), "weight": 1} for name in "ab"]
     module = ImageFolderDataModule(mixture=mixture, predict_dir=write_photographs(tmp_path / "new"), image_size=16)
-    assert len(module.predict_dataset) == 12 and len(module.train_dataset) > 12
+    assert len(module.predict_dataset) == len(list((tmp_path / "new").rglob("*.*"))) == len(module.train_dataset)
 
 
 def test_a_state_that_is_loaded_discards_what_was_read_ahead(tmp_path):
@@ -338,3 +338,18 @@ def test_a_state_that_is_loaded_discards_what_was_read_ahead(tmp_path):
     for loader in (fresh, used):
         loader.load_state_dict(old.state_dict())
     assert numbers(used) == numbers(fresh)
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+def test_partitions_go_on_where_they_stopped_under_a_trainer(tmp_path, limit):
+    seen, checkpoint = [], None
+    for weights, steps in (((3, 1, 0), 3), ((0, 2, 5), 17), ((5, 1, 2), 41), ((5, 1, 2), 60)):
+        trainer = quiet_trainer(max_steps=steps, limit_train_batches=limit)
+        data = weighed(tmp_path, weights, num_samples=30, partitions=2, num_workers=2)
+        trainer.fit(model := Keeper(), data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(checkpoint := tmp_path / f"{steps}.ckpt")
+        seen += model.seen
+    for part, samples in enumerate(np.reshape(seen, (60, 2, 2)).swapaxes(0, 1)):
+        for first, size in SIZES.items():
+            own = [number for number in samples.ravel().tolist() if number // 1000 * 1000 == first]
+            require_whole_passes(own, (size + 1 - part) // 2)

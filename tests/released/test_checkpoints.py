@@ -85,9 +85,9 @@ def test_validating_it_on_changed_data_is_refused_too(case, tmp_path):
 
 
 def test_the_modelzoo_loader_of_a_mixture_follows_a_released_state(tmp_path, monkeypatch):
-    monkeypatch.setitem(_DEFAULTS, "GptHDF5DataProcessor", {})  # The stored run had the default holdout.
+    monkeypatch.setitem(_DEFAULTS, "GptHDF5MapDataProcessor", {})  # The stored run had our defaults.
     fields, then = fields_of("token_mixture", tmp_path / "data"), expected("token_mixture")
-    loader = train_input_dataloader({"train_input": fields | {"data_processor": "GptHDF5DataProcessor"}})
+    loader = train_input_dataloader({"train_input": fields | {"data_processor": "GptHDF5MapDataProcessor"}})
     saved = torch.load(STORED / "token_mixture-mid.ckpt", weights_only=True)
     loader.load_state_dict(saved["loops"]["fit_loop"]["state_dict"]["combined_loader"][0])
     found = [sample for batch in loader for sample in Witness(None).samples(batch, "train")]
