@@ -15,7 +15,7 @@ _OPENING = """\
 
 Every field of every DataModule. Set one as a keyword in Python, under `data:` in a YAML file, or as `data.FIELD=VALUE`
 on the [command line](command-line.md). A dataset has the common fields, those of the sections that its own section
-names, and its own. `datamodules describe NAME` prints all of one dataset's in one list.
+names, and its own. `datamodules describe NAME all=true` prints all of one dataset's fields.
 
 `datamodules reference > docs/configuration.md` writes this page from the schemas.
 """
