@@ -104,6 +104,10 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
         chain = self._chains.get(split == "train")
         return super().own_transform(split) if chain is None else chain.transform
 
+    @property
+    def evaluates_with_fields(self) -> bool:
+        return super().evaluates_with_fields and False not in self._chains
+
     def replaced_fields(self) -> dict[str, list[str]]:
         replaced, evaluation = super().replaced_fields(), ["val_crop", "full_crop"]
         recipe = [*Augmentation.__dataclass_fields__, *evaluation, "crop_padding", "mean", "std"]

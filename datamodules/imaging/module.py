@@ -1,6 +1,6 @@
 """The base of every DataModule for pictures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -110,7 +110,9 @@ class ImageDataModule(DataModule):
 
         def find() -> Normalization | None:
             assert self.transform is not None
-            return training_scale(self.transform, self._sample(source), source.mask_dtype is not None, own)
+            return training_scale(
+                self.transform, next(self.transform_samples(source)), source.mask_dtype is not None, own
+            )
 
         if (found := self.remember(("training scale", split), find)) is None and self.val_transform is None:
             raise ConfigError(
@@ -119,12 +121,15 @@ class ImageDataModule(DataModule):
             )
         return found or own
 
-    def _sample(self, source: ImageSource) -> Pixels:
-        """A picture like those that `transform` gets in training."""
+    def transform_samples(self, source: ImageSource) -> Iterator[Pixels]:
+        """The first few readable pictures as `transform` gets them in training, or a flat one if there are none."""
+        is_any_readable = False
         for record in range(min(source.record_count, 16)):
             with suppress(DataError):  # It is reported when its batch is read.
-                return self.transform_input(whole(source.read(record).image))
-        return self.transform_input(np.ones((PROBE_SIDE, PROBE_SIDE, source.channels), source.dtype))
+                picture, is_any_readable = whole(source.read(record).image), True
+                yield self.transform_input(picture)
+        if not is_any_readable:
+            yield self.transform_input(np.ones((PROBE_SIDE, PROBE_SIDE, source.channels), source.dtype))
 
     def transform_input(self, picture: Pixels) -> Pixels:
         """A whole picture, at the size in which training hands it to `transform`."""

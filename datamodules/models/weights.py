@@ -49,14 +49,24 @@ def init_from(model: LightningModule, checkpoint: str | PathLike[str]) -> list[s
     return new
 
 
+def _shortest(values: list[float]) -> float | list[float]:
+    """One number if all channels have the same."""
+    return values[0] if len(set(values)) == 1 else values
+
+
 def _inputs_of(record: ModelInputs) -> dict[str, Any]:
     """The fields that give new data the scale and the size that the weights were trained with."""
     settings = {name: value for name, value in record.settings.items() if name in _PIXEL_SCALE}
+    config, size = record.config or {}, record.settings.get("input_height") or record.settings.get("image_size")
+    has_own_steps = "transform" in record.objects or any(map(record.settings.get, ("transforms", "noaugment")))
+    if has_own_steps:  # They took the place of the fields, and the config says what they did.
+        settings |= {name: _shortest(config[name]) for name in ("mean", "std") if name in config}
     if "max_value" in settings and record.found.get("depth") is None:  # Deeper images then fill the 8-bit range.
         settings["max_value"] = settings["max_value"] or "auto"
-    size = record.settings.get("input_height") or record.settings.get("image_size")
-    if record.settings.get("schedule") and record.config:
-        size = record.config.get("crop", size)
+    elif has_own_steps and "max_value" in config:
+        settings["max_value"] = config["max_value"]
+    if size is not None and (has_own_steps or record.settings.get("schedule")):
+        size = config.get("crop") or (config["resize"] if config.get("resize_mode") == "stretch" else size)
     if isinstance(size, list) and size[0] == size[1]:
         size = size[0]
     if size is not None:

@@ -55,6 +55,7 @@ class SimCLRDataModule(Augmentation, ArrayDataModule, TabularDataModule):
     demo_epochs: ClassVar[int] = 6
     needs_labels: ClassVar[bool] = False
     family: ClassVar[str] = "self-supervised"
+    size_field: ClassVar[str] = "input_height"
     preprocessing_fields: ClassVar[tuple[str, ...]] = (
         *TabularDataModule.preprocessing_fields,
         "input_height",

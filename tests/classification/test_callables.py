@@ -82,9 +82,39 @@ def test_a_scale_that_evaluation_cannot_copy_is_refused(create):
     def crop(picture):
         return v1.ToTensor()(picture)[:, :8, :8]
 
-    assert same(create(transform=crop).val_dataset[0], create(mean=0, std=1).val_dataset[0])
+    assert same(create(transform=crop).val_dataset[0], create(mean=0, std=1, image_size=8).val_dataset[0])
     with pytest.raises(ConfigError, match="Set val_transform too"):
         create(transform=lambda picture: crop(picture).sqrt() - 5).val_dataset[0]
+
+
+@pytest.mark.parametrize("library", TRANSFORMS)
+def test_evaluation_takes_the_size_of_the_transform_unless_one_is_set(create, library):
+    own = TRANSFORMS[library]
+    assert same(create(transform=own).val_dataset[0], create(transform=own, image_size=16).val_dataset[0])
+    assert create(transform=own, image_size=224).val_dataset[0].image.shape == (3, 224, 224)
+    assert create("simclr", transform=own).val_dataset[0].views[0].shape == (3, 16, 16)
+    assert create(transform=own).found_settings() == {"image_size": 16}
+
+
+def test_sizes_that_are_not_one_square(create):
+    assert create(transform=v1.Resize((8, 12))).predict_dataset[0].image.shape == (3, 8, 12)
+    crops = create("simclr", transform=lambda picture: [picture.resize((n, n)) for n in (4, 8)])
+    assert crops.val_dataset[0].views[0].shape == (3, 8, 8)
+    with pytest.raises(ConfigError, match="Set input_height or val_transform"):
+        create("simclr", transform=v1.Resize((8, 12))).val_dataset[0]
+    with pytest.raises(ConfigError, match="Set image_size or val_transform"):
+        create(transform=v1.RandomHorizontalFlip()).val_dataset[0]
+
+
+def test_an_augmentation_that_the_transform_would_drop_is_refused_unless_it_is_a_preset_s(create):
+    own = TRANSFORMS["v1"]
+    with pytest.raises(ConfigError, match="remove rotation, re_prob"):
+        create(transform=own, rotation=10, re_prob=0.5).train_dataloader()
+    (module := create(rotation=10)).transform = own
+    with pytest.raises(ConfigError, match="remove rotation"):
+        module.train_dataloader()
+    for name in ("imagenet_sota", "byol", "dino", "simclr_overhead"):
+        assert len(create(name, transform=own).train_dataloader())
 
 
 def test_results_of_several_sizes_are_named(create):

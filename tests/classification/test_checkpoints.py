@@ -21,6 +21,7 @@ import datamodules
 from datamodules.classification import ImageFolderDataModule, IndexableDataModule
 from datamodules.errors import ConfigError
 from datamodules.models.classifier import Classifier
+from datamodules.models.weights import init_from
 from tests.support import SaveEverywhere, quiet_trainer, smooth_picture
 
 HOOKS = ("on_train_batch_end", "on_train_epoch_end")
@@ -165,6 +166,40 @@ def test_load_preprocessing_gives_validation_s_tensor_and_a_config_for_torchvisi
             torch.equal(preprocess(each), expected) for each in (path, Image.open(path), Image.open(path).copy())
         )
         assert (rebuilt(Image.open(path)) - expected).abs().mean() * min(config["std"]) * 255 < 0.5
+
+
+def test_a_checkpoint_keeps_the_size_that_evaluation_took_from_a_transform(data):
+    own, larger = (T.Compose([T.RandomResizedCrop(side), T.ToTensor()]) for side in (20, 28))
+    path = fit(folder(data_dir=data, transform=own))
+    assert datamodules.load_preprocessing(path)(data / "val/a/0.jpg").shape == (3, 20, 20)
+    for module in (folder(data_dir=data), folder(data_dir=data, transform=own)):
+        assert validated(module, path)[0].shape[-1] == 20
+    assert validated(folder(data_dir=data, transform=own).val_dataloader(), path)[0].shape[-1] == 20
+    new = folder(predict_dir=data / "val/a", transform=own)
+    assert quiet_trainer().predict(Echo(), new, ckpt_path=path)[0].shape[-1] == 20
+
+    def resumed_size(path):
+        quiet_trainer(max_epochs=2).fit(model := Echo(), folder(data_dir=data, transform=larger), ckpt_path=path)
+        return model.seen[-1][0].shape[-1]
+
+    assert resumed_size(path) == resumed_size(fit(folder(data_dir=data, image_size=40), path="recipe.ckpt")) == 28
+    assert resumed_size(fit(folder(data_dir=data, transform=own, image_size=40), path="chosen.ckpt")) == 40
+    assert validated(folder(data_dir=data, transform=own), "recipe.ckpt")[0].shape[-1] == 40
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"transform": T.Compose([T.RandomResizedCrop(32), T.ToTensor(), T.Normalize(0.4, 0.3)])},
+        {"transforms": [{"name": "random_resized_crop", "size": 32}, {"name": "normalize", "mean": 0.4, "std": 0.3}]},
+        {"noaugment": True, "image_size": 32},
+    ],
+)
+def test_init_from_gives_the_scale_and_size_that_took_the_place_of_the_fields(data, fields):
+    path = fit(folder(data_dir=data, **fields), model := Classifier(3))
+    init_from(model, path)
+    old, new = (datamodules.load_preprocessing(each).config for each in (path, fit(folder(data_dir=data), model, "2")))
+    assert (new["mean"], new["std"], new["crop"]) == (old["mean"], old["std"], [32, 32])
 
 
 def test_deep_images_keep_their_bands_and_range(tmp_path):

@@ -1,15 +1,13 @@
 """What the families whose labels belong to whole pictures share: classes, sampling by class, and drawing."""
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, model_validator
-from pydantic_core import ArgsKwargs
+from pydantic import Field
 
 from datamodules.core.manifest.table import Fault, Manifest
 from datamodules.core.order.samplers import Sampler
@@ -19,7 +17,7 @@ from datamodules.core.schema import Count, Positive, datamodule, primitive
 from datamodules.core.source import Split
 from datamodules.errors import ConfigError, DataError
 from datamodules.imaging.augment.depth import in_range
-from datamodules.imaging.augment.fields import Augmentation, Factor
+from datamodules.imaging.augment.fields import Factor
 from datamodules.imaging.augment.recipe import IMAGENET_MEAN, IMAGENET_STD, Normalization, Recipe
 from datamodules.imaging.decode.bands import PixelFormat
 from datamodules.imaging.eval_config import eval_config
@@ -32,26 +30,25 @@ from datamodules.imaging.labelled.classes import (
     numbered,
     only_classes,
 )
+from datamodules.imaging.labelled.own_transform import TRANSFORM_SIZE, OwnTransformDataModule
 from datamodules.imaging.labelled.photographs import Photographs
 from datamodules.imaging.labelled.sampling import class_shares, sampling_weights
 from datamodules.imaging.source import ImageSource, white
-from datamodules.imaging.white_level import WhiteLevelDataModule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-log = logging.getLogger("datamodules")
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 Mean = _Finite | tuple[_Finite, ...]
 Std = Positive | tuple[Positive, ...]
 
 
 @datamodule
-class LabelledDataModule(WhiteLevelDataModule):
+class LabelledDataModule(OwnTransformDataModule):
     """Its sources have `labels`, where `UNLABELLED` stands for none."""
 
     needs_labels: ClassVar[bool] = True
-    manifest_fields: ClassVar[tuple[str, ...]] = (*WhiteLevelDataModule.manifest_fields, "classes")
+    manifest_fields: ClassVar[tuple[str, ...]] = (*OwnTransformDataModule.manifest_fields, "classes")
     preprocessing_fields: ClassVar[tuple[str, ...]] = (
         *("interpolation", "mean", "std", "max_value", "bands", "max_side", "full_resolution"),
     )
@@ -73,26 +70,6 @@ class LabelledDataModule(WhiteLevelDataModule):
     sample_weights: list[Factor] | None = Field(
         default=None, description="How often each training sample trains, relative to the others of its class."
     )
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _report_replaced(cls, arguments: Any, construct: Any) -> Any:
-        """Presets and params files hold a recipe that the user may then replace, so that cannot be an error."""
-        module, fields = construct(arguments), cls.__pydantic_fields__  # type: ignore[attr-defined]
-        given = arguments.kwargs or {} if isinstance(arguments, ArgsKwargs) else {}
-        if 2 * len(given) < len(fields):  # Otherwise it is a snapshot or a saved config, which was reported before.
-            for setting, names in module.replaced_fields().items():
-                if idle := [name for name in names if name in given and vars(module)[name] != fields[name].default]:
-                    log.warning("%s is set, so these fields have no effect: %s.", setting, ", ".join(idle))
-        return module
-
-    def replaced_fields(self) -> dict[str, list[str]]:
-        """Each setting that now takes the place of other fields, and those fields."""
-        training = [name for name in Augmentation.__dataclass_fields__ if name != "interpolation"]
-        replaced = {"transform": [*training, "views", "crop_padding"], "val_transform": ["val_crop", "full_crop"]}
-        if self.transform is not None:
-            replaced["val_transform"] += ["image_size", "input_height"]
-        return {setting: names for setting, names in replaced.items() if getattr(self, setting) is not None}
 
     @property
     def class_names(self) -> list[str]:
@@ -181,7 +158,11 @@ class LabelledDataModule(WhiteLevelDataModule):
         return {
             "class_names": self.class_names,
             "num_classes": self.num_classes or 0,
-            "found": {"depth": primitive(self.depth), "task": self.target_kind},
+            "found": {
+                "depth": primitive(self.depth),
+                "task": self.target_kind,
+                **self.transform_size_as(TRANSFORM_SIZE),
+            },
             "config": self.config_of(self.source("train")),
         }
 
