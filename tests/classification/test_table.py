@@ -255,3 +255,25 @@ def test_absolute_paths_of_another_machine(folder):
     rows.loc[5, "path"] = "/another/dataset/train/005.png"
     with pytest.raises(DataError, match="there is no image '/another"):
         table(rows).setup("fit")
+
+
+@pytest.mark.parametrize("name", ["labels.csv.gz", "train.CSV.bz2", "labels.csv.xz", "labels.jsonl.gz"])
+def test_a_compressed_table(name):
+    rows, path = frame(label=ANIMALS), Path("data", name)
+    rows.to_json(path, orient="records", lines=True) if "jsonl" in name else rows.to_csv(path, index=False)
+    expected = targets(table(table=rows))
+    assert targets(table()) == targets(table(table=name)) == expected
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(DataError, match=f"Cannot read .*{name}"):
+        table().setup("fit")
+
+
+def test_a_compressed_table_beside_its_unpacked_copy_or_beside_other_classes():
+    (rows := frame(label=ANIMALS)).to_csv("data/labels.csv.gz", index=False)
+    assert table(rows).class_names == ["cat", "dog", "emu"]
+    Path("data/labels.csv").unlink()
+    for number, path in enumerate(sorted(Path("data/train").iterdir())):
+        (folder := path.parent / "ab"[number % 2]).mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+    with pytest.raises(DataError, match=r"labels\.csv\.gz seems to hold the images' labels"):
+        table(name="image_folder").setup("fit")

@@ -8,19 +8,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from datamodules.core.manifest.kinds import TABLES
+from datamodules.core.manifest.kinds import COMPRESSED, TABLES, ending_of, stem_of
 from datamodules.core.manifest.listing import name_of
 from datamodules.core.splits.names import folded
 from datamodules.core.storage import storage
 from datamodules.core.table import SEPARATORS, read_table
 from datamodules.errors import DataError
 from datamodules.imaging.files import IMAGE_ENDINGS
+from datamodules.imaging.labelled.table_files import table_bytes
 
 SOLUTION = "LOC_val_solution.csv"
 ANNOTATIONS = "val_annotations.txt"
 _SAMPLED_ROWS = 4000
 _TEXT_TABLES = (".csv", ".tsv", ".jsonl")
-_TABLES = (*_TEXT_TABLES, *TABLES)
+_TABLES = tuple(ending + packing for ending in {*_TEXT_TABLES, *TABLES} for packing in ("", *COMPRESSED))
 _LABEL_WORDS = re.compile("label|class|categor|target|ground.?truth|solution", re.IGNORECASE)
 _ABOUT_THE_FILE = frozenset(  # A column with one of these words says how an image was made, and not what it shows.
     "width height size channel format resolution dpi exif bytes hash md checksum split set fold partition usage "  # noqa: SIM905
@@ -67,9 +68,9 @@ def is_table(path: str) -> bool:
 
 def _sampled_rows(path: Path) -> list[list[str]]:
     """The first few lines, one of which is the header, and then rows from all over the table."""
-    lines = [line for line in storage.read(path).decode("utf-8-sig", "replace").splitlines() if line.strip()]
+    lines = [line for line in table_bytes(path).decode("utf-8-sig", "replace").splitlines() if line.strip()]
     lines = lines[:8] + lines[8 :: max(len(lines) // _SAMPLED_ROWS, 1)]
-    if path.suffix.lower() == ".jsonl":
+    if ending_of(path.name) == ".jsonl":
         records = [record for record in map(json.loads, lines) if isinstance(record, dict)]
         names = list(dict.fromkeys(name for record in records for name in record))
         return [names, *([str(record.get(name, "")) for name in names] for record in records)]
@@ -86,8 +87,8 @@ def _describes_the_file(column: str) -> bool:
 def has_other_labels(path: Path, images: Iterable[tuple[str, str | None]]) -> bool:
     """Whether a table labels these images, and no column agrees with the classes that their folders give."""
     rows: list[list[str]] = []
-    if path.suffix.lower() not in _TEXT_TABLES:
-        return bool(_LABEL_WORDS.search(path.name)) or path.stem.lower() == "train"
+    if ending_of(path.name) not in _TEXT_TABLES:
+        return bool(_LABEL_WORDS.search(path.name)) or stem_of(path.name).lower() == "train"
     with suppress(OSError, ValueError, RecursionError, csv.Error):  # Then it is no table.
         rows = _sampled_rows(path)
     wanted, known = (

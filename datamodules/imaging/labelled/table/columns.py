@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from datamodules.core.manifest.kinds import ending_of
 from datamodules.core.splits.names import folded
 from datamodules.core.storage import storage
 from datamodules.core.table import SEPARATORS
 from datamodules.errors import ConfigError, DataError, MissingDependencyError, reading
 from datamodules.hints import did_you_mean
+from datamodules.imaging.labelled.table_files import table_text
 
 ENDINGS = (".csv", ".tsv", ".parquet", ".jsonl")
 ITEM_END = "\x1f"
@@ -115,7 +117,7 @@ def _layout(text: str, known: Collection[str]) -> tuple[str, int]:
 
 
 def _read_csv(path: Path, known: Collection[str]) -> Table:
-    text = storage.read_text(path).replace("\0", "")  # Fixed-width exports pad with zero bytes.
+    text = table_text(path).replace("\0", "")  # Fixed-width exports pad with zero bytes.
     separator, skipped = _layout(text, known)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
     header = next(islice(reader, skipped, None), [])
@@ -146,7 +148,7 @@ def _read_parquet(path: Path) -> Table:
 
 def _read_json_lines(path: Path) -> Table:
     rows: dict[int, dict[str, Any]] = {}
-    for number, line in enumerate(storage.read_text(path).split("\n"), 1):
+    for number, line in enumerate(table_text(path).split("\n"), 1):
         try:
             row = json.loads(line) if line.strip() else {}
         except ValueError:
@@ -162,7 +164,7 @@ def _read_json_lines(path: Path) -> Table:
 def read_columns(path: Path, known: Collection[str] = ()) -> Table:
     """`known` are names that the header may have."""
     with reading(path):
-        if (ending := path.suffix.lower()) in (".xlsx", ".xls", ".ods"):
+        if (ending := ending_of(path.name)) in (".xlsx", ".xls", ".ods"):
             raise DataError(f"{path} is a workbook. Save it as 'CSV UTF-8', or give table=pandas.read_excel(...).")
         if ending in (".parquet", ".pq"):
             return _read_parquet(path)

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import ArgsKwargs
 
 from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
-from datamodules.core.manifest.kinds import ending_of, stem_of
+from datamodules.core.manifest.kinds import COMPRESSED, ending_of, stem_of
 from datamodules.core.manifest.listing import name_of, parent_of
 from datamodules.core.manifest.roots import inner_path
 from datamodules.core.manifest.table import Fault
@@ -102,7 +102,7 @@ class TabularDataModule(FolderDataModule):
         named = self._columns
         known = list(filter(None, [named.path, named.group, named.split, *(named.targets or ())]))
         given = self.table if found.role == "data" else None
-        paths = [path for path in files.below("", ENDINGS) if "submission" not in name_of(path).lower()]
+        paths = _table_files(files)
         if isinstance(given, Table):
             yield given, "", None
             return
@@ -213,6 +213,13 @@ class TabularDataModule(FolderDataModule):
         if self.target_kind == "multiclass" or records.optional["target"].ndim == 2:
             return records
         return records.with_columns(target=np.full((len(records), len(self.class_names)), np.nan, np.float32))
+
+
+def _table_files(files: Listing) -> list[str]:
+    """The tables in a root, except submission templates and compressed ones that are also there unpacked."""
+    paths = files.below("", [ending + packing for ending in ENDINGS for packing in ("", *COMPRESSED)])
+    packed = {path for path in paths if path.lower().endswith(COMPRESSED) and path.rpartition(".")[0] in files.files}
+    return [path for path in paths if path not in packed and "submission" not in name_of(path).lower()]
 
 
 def _find_table(files: Listing, given: str | Path) -> str | Path:

@@ -1,0 +1,25 @@
+"""Reading a table's file, which may be compressed."""
+
+from pathlib import Path
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from datamodules.core.manifest.kinds import COMPRESSED
+from datamodules.core.storage import storage
+from datamodules.errors import DataError, reading
+
+
+def table_bytes(path: Path) -> bytes:
+    """The content, unpacked if the name ends as in `labels.csv.gz`."""
+    if path.suffix.lower() not in COMPRESSED:
+        return storage.read(path)
+    if (compression := infer_compression(path.name)) is None:
+        raise DataError(f"{path} is compressed in a format that is not read. Unpack it, or use gzip, bzip2 or xz.")
+    with reading(path), storage.open(path) as stored, compr[compression](stored, mode="rb") as file:
+        return bytes(file.read())
+
+
+def table_text(path: Path) -> str:
+    """The same as UTF-8, with `\\n` for every kind of line ending."""
+    return table_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
