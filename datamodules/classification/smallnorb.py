@@ -43,7 +43,6 @@ def _find(files: Listing, found: ManifestBuilder, name: str) -> str:
         raise MissingDataError(
             f"{files.root} has no {name} or {name}.gz. Download smallNORB from cs.nyu.edu/~ylclab/data/norb-v1.0-small."
         )
-    found.leave_out(paths, "other copies of smallNORB's files")
     found.use(path := min(paths, key=len))
     return path
 
@@ -163,6 +162,7 @@ class SmallNORBDataModule(ClassificationDataModule):
     def find_records(self, files: Listing, found: ManifestBuilder) -> None:
         if found.roots > 1:
             raise ConfigError("smallNORB is one set of files. Give one folder.")
+        found.leave_out(files.files)  # The publisher's six files are all the data that there is.
         task = self.task or "label_category"
         found.classes += CLASSES[task]
         halves: dict[str, Split] = (
@@ -180,7 +180,8 @@ class SmallNORBDataModule(ClassificationDataModule):
                     found.add(paths[0], key=f"{part} row {row}", split=split, **own)
 
     def could_be_data(self, path: Path) -> bool:
-        return False  # The publisher's six names are all the data that there is.
+        """This decides which archives are opened."""
+        return path.name.lower().endswith((".mat", ".gz"))
 
     def labelled(self, manifest: Manifest) -> Manifest:
         if self.val_roots and not self.allow_overlap:  # The testing files then validate, and so cannot test.

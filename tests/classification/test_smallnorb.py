@@ -1,5 +1,6 @@
 import gzip
 import pickle
+import shutil
 import struct
 
 import numpy as np
@@ -117,3 +118,14 @@ def test_a_damaged_matrix_is_named_or_read_as_its_bytes_say(tmp_path_factory, zi
         assert str(path) in str(error)
     else:
         assert np.array_equal(values, PAIRS) if zipped else data.endswith(values.tobytes())
+
+
+@pytest.mark.parametrize(("kind", "ending"), [("zip", ".mat"), ("tar", ".mat"), ("gztar", ".mat.gz")])
+def test_an_archive_with_a_top_folder(tmp_path, kind, ending):
+    loose = write(tmp_path / "norb", ending)
+    shutil.make_archive(tmp_path / "data/download", kind, tmp_path, "norb")
+    (tmp_path / "data/other.mat").write_bytes(b"another dataset")
+    packed, expected = (
+        SmallNORBDataModule(data_dir=each, **RAW).test_dataset[3] for each in (tmp_path / "data", loose)
+    )
+    assert torch.equal(packed.image, expected.image) and packed.target == expected.target
