@@ -42,6 +42,20 @@ def _listed_targets(dataset: Any) -> Any:
     return dataset.targets if owner in ("CIFAR10", "MNIST") else None
 
 
+def _folder_names(dataset: Any) -> list[str]:
+    """For torchvision's `ImageFolder` or a `Subset` of one, the folder that each label stands for. Else empty."""
+    if isinstance(dataset, Subset):
+        return _folder_names(dataset.dataset)
+    if not hasattr(dataset, "samples") or _listed_targets(dataset) is None:
+        return []
+    examples = {target: path for path, target in dataset.samples}
+    folders = dict(enumerate(os.path.join(os.path.expanduser(dataset.root), str(name), "") for name in dataset.classes))
+    is_as_scanned = all(
+        target in folders and str(path).startswith(folders[target]) for target, path in examples.items()
+    )
+    return list(dataset.classes) if is_as_scanned else []  # The user may have numbered them anew.
+
+
 class Indexable(ImageSource):
     """A torchvision dataset, a list of pairs, or a pair of sequences. Targets are classes, or masks.
 
@@ -63,6 +77,7 @@ class Indexable(ImageSource):
             raise DataError("These are paths, and not images. To read files, use the `table` module with a DataFrame.")
         self._unlabelled = not columns and len(self) > 0 and _is_picture(self._pictures[0])
         self.classes: list[str] = list(map(str, getattr(samples, "classes", ())))
+        self.folder_names = [] if columns else _folder_names(samples)
         self.numbers: dict[str, int] = {}
         """If the targets are names: each one's position in `classes`."""
         if self._unlabelled:

@@ -4,6 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
 
 from datamodules.classification import IndexableDataModule
 from datamodules.errors import ConfigError, DataError
@@ -63,3 +66,17 @@ def test_evaluation_takes_the_scale_of_a_transform_from_timm():
     own = data.create_transform(8, is_training=True, auto_augment="rand-m9", re_prob=1, mean=[0.5] * 3, std=[0.1] * 3)
     image = module((IMAGES, LABELS), val=(IMAGES[:1], [0]), transform=own, full_crop=True).val_dataset[0][0]
     assert torch.allclose(image, (torch.from_numpy(IMAGES[0]).permute(2, 0, 1) / 255 - 0.5) / 0.1, atol=1e-4)
+
+
+def test_image_folders_that_have_other_classes_share_their_numbers(tmp_path):
+    for split, names in {"train": "abc", "val": "ac", "test": "ax"}.items():
+        for name in names:
+            (tmp_path / split / name).mkdir(parents=True)
+            Image.fromarray(IMAGES[0]).save(tmp_path / split / name / "0.png")
+    train, val, test = (ImageFolder(tmp_path / split) for split in ("train", "val", "test"))
+    assert labels(module(train, val=val).val_dataset) == [0, 2]
+    assert labels(module(Subset(train, [2, 1, 0]), val=Subset(val, [1])).val_dataset) == [2]
+    with pytest.raises(DataError, match="test has the class 'x'"):
+        module(train, test=test).setup("test")
+    val.samples = [(path, 2 * target) for path, target in val.samples]  # The usual way to mend it by hand.
+    assert labels(module(train, val=val).val_dataset) == [0, 2]

@@ -33,13 +33,18 @@ def _indexed(samples: Any) -> Indexable | None:
 
 
 def _numbered_as(train: Indexable, source: Indexable, split: Split) -> Any:
-    """A split's labels. Those that were names get the numbers that they have in training."""
-    if not source.numbers:
+    """A split's labels. Those that were names, or class folders, get the numbers that they have in training."""
+    assert source.labels is not None
+    if source.numbers:
+        names, trained = source.classes, train.classes
+    elif set(source.folder_names) & set(train.folder_names):  # Each `ImageFolder` numbers its own folders from 0.
+        names, trained = source.folder_names, train.folder_names
+    else:
         return source.labels
-    numbers = {name: number for number, name in enumerate(train.classes)}
-    if unknown := [name for name in source.classes if name not in numbers]:
+    numbers = {name: number for number, name in enumerate(trained)}
+    if unknown := [names[label] for label in np.unique(source.labels) if names[label] not in numbers]:
         raise DataError(f"{split} has the class '{unknown[0]}', which train lacks.")
-    return np.array([numbers[name] for name in source.classes], np.int64)[source.labels]
+    return np.array([numbers.get(name, UNLABELLED) for name in names], np.int64)[source.labels]
 
 
 Samples = Annotated[Any, AfterValidator(_indexed)]
