@@ -76,37 +76,41 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
         self._chains = self._read_chains()
         for epoch in self._stages:
             self._recipes("train", epoch)
-        for training, chain in self._chains.items():
+        for split, chain in self._chains.items():
+            training = split == "train"
             field = "transforms" if training or self.val_transforms is None else "val_transforms"
             if (self.transform if training else self.val_transform) is not None:
                 raise ConfigError(f"Set a callable transform or {'noaugment' if self.noaugment else field}, not both.")
-            if chain.foreign and self.backend == "dali":
+            if chain.torchvision_only and self.backend == "dali":
                 raise ConfigError(
-                    f"{field} has '{chain.foreign}', which with these arguments and in this place only torchvision can "
+                    f"{field} has '{chain.torchvision_only}', which with these arguments and in this place only torchvision can "
                     "run. Remove it, or set backend=torch."
                 )
-        if self.schedule and (True in self._chains or self.transform is not None):
+        if self.schedule and ("train" in self._chains or self.transform is not None):
             raise ConfigError("A schedule changes the recipe, which transform, transforms and noaugment replace.")
 
-    def _read_chains(self) -> dict[bool, Chain]:
-        """The lists that replace a recipe, by whether they are for training."""
+    def _read_chains(self) -> dict[str, Chain]:
+        """The lists that replace a recipe, under `train` and, for all evaluation, `val`."""
         if self.noaugment:
             chain = Chain.parse([{"name": "resize", "size": pair(self.image_size)}], "noaugment")
-            return {True: chain, False: chain}
-        chains = {} if self.transforms is None else {True: Chain.parse(self.transforms, "transforms")}
+            return {"train": chain, "val": chain}
+        chains = {} if self.transforms is None else {"train": Chain.parse(self.transforms, "transforms")}
         if self.val_transforms is not None:
-            chains[False] = Chain.parse(self.val_transforms, "val_transforms")
+            chains["val"] = Chain.parse(self.val_transforms, "val_transforms")
         elif chains and self.val_transform is None:
-            chains[False] = chains[True].steady()
+            chains["val"] = chains["train"].for_evaluation()
         return chains
 
+    def _chain(self, split: Split) -> Chain | None:
+        return self._chains.get("train" if split == "train" else "val")
+
     def own_transform(self, split: Split) -> Callable[..., Any] | None:
-        chain = self._chains.get(split == "train")
+        chain = self._chain(split)
         return super().own_transform(split) if chain is None else chain.transform
 
     @property
     def evaluates_with_fields(self) -> bool:
-        return super().evaluates_with_fields and False not in self._chains
+        return super().evaluates_with_fields and "val" not in self._chains
 
     def replaced_fields(self) -> dict[str, list[str]]:
         replaced, evaluation = super().replaced_fields(), ["val_crop", "full_crop"]
@@ -183,14 +187,14 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
         return self._draw([batch.image], batch, split)
 
     def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
-        if chain := self._chains.get(split == "train") or self._chains.get(True):
+        if chain := self._chain(split) or self._chain("train"):
             normalization = chain.normalization(source.channels, source.dtype, self.given_white)
         else:
             normalization = self.normalization(source)
         mixed = split == "train" and self.mixes
         count = self.class_count
         return Rendering(
-            recipes=self.suited(source, partial(self._recipes, split)),
+            recipes=self.adapted_to_depth(source, partial(self._recipes, split)),
             collate=partial(self._collate, count if mixed or self.one_hot else 0, mixed),
             normalization=normalization,
         )
@@ -207,7 +211,7 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
         return self._stages[self._stage_start(epoch)]
 
     def _recipes(self, split: Split, epoch: int) -> list[Recipe]:
-        if (chain := self._chains.get(split == "train")) is not None:
+        if (chain := self._chain(split)) is not None:
             return [chain.recipe]
         stage = self._stage(epoch)
         if split != "train":

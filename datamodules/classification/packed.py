@@ -161,6 +161,6 @@ class PackedDataModule(ClassificationDataModule):
 
     def _recipes(self, split: Split, epoch: int) -> list[Recipe]:
         recipes = super()._recipes(split, epoch)
-        if split != "train" or not self.crop_padding or True in self._chains:
+        if split != "train" or not self.crop_padding or "train" in self._chains:
             return recipes
         return [(resize, RandomShift(self.crop_padding), *others) for resize, *others in recipes]

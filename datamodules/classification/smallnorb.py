@@ -149,7 +149,7 @@ class SmallNORBDataModule(ClassificationDataModule):
         super().__post_init__()
         if self.task is None and (self.one_hot or self.mixes or self.classes):
             raise ConfigError("classes, one_hot, mixing and label_smoothing need one label. Set task.")
-        if self.camera == "both" and any(chain.foreign for chain in self._chains.values()):
+        if self.camera == "both" and any(chain.torchvision_only for chain in self._chains.values()):
             raise ConfigError("These transforms need Pillow's pictures, which cannot hold a pair. Set one camera.")
 
     @property

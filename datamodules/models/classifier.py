@@ -11,7 +11,8 @@ from torchmetrics import MeanMetric, MeanSquaredError, Metric
 from torchmetrics.classification import BinaryF1Score
 
 from datamodules.imaging.labelled.classes import Task
-from datamodules.models.resnet import cosine_adamw, resnet
+from datamodules.models.optimizer import cosine_adamw
+from datamodules.models.resnet import resnet
 from datamodules.models.weights import ImageModel
 
 

@@ -7,7 +7,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from datamodules.errors import ConfigError
 from datamodules.models.language import Batch, LanguageModel
-from datamodules.models.resnet import cosine_adamw
+from datamodules.models.optimizer import cosine_adamw
 
 
 def _rotated(x: Tensor, angles: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from datamodules.errors import ConfigError, MissingDataError, MissingDependencyError
 from datamodules.models.language import Batch, LanguageModel
-from datamodules.models.resnet import cosine_adamw
+from datamodules.models.optimizer import cosine_adamw
 
 _PACKING = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 

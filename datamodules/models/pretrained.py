@@ -10,7 +10,7 @@ from datamodules.errors import ConfigError, DataError, MissingDependencyError
 from datamodules.hints import did_you_mean
 from datamodules.imaging.labelled.classes import Task
 from datamodules.models.classifier import LinearHead
-from datamodules.models.resnet import cosine_adamw
+from datamodules.models.optimizer import cosine_adamw
 
 _HEAD_SPEED = 10
 

@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, interpolate, normalize, pad
 from torchmetrics import MeanMetric
 
 from datamodules.errors import ConfigError
-from datamodules.models.resnet import cosine_adamw, resnet
+from datamodules.models.optimizer import cosine_adamw
+from datamodules.models.resnet import resnet
 from datamodules.models.weights import ImageModel
 
 

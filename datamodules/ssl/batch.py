@@ -1,12 +1,8 @@
-"""The self-supervised family's batches, and what saves a model's results on them."""
+"""The self-supervised family's batches."""
 
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
-
-from datamodules.imaging.labelled.predictions import RowWriter
 
 
 class Views(NamedTuple):
@@ -21,11 +17,3 @@ class IndexedViews(NamedTuple):
     target: Tensor
     index: Tensor  # type: ignore[assignment]
     """Each sample's position in its split."""
-
-
-class EmbeddingWriter(RowWriter):
-    """Writes `embeddings.npy`, and `names.csv` with the file of each of its rows."""
-
-    def save(self, names: list[str], rows: NDArray[np.float32]) -> None:
-        np.save(self.folder / "embeddings.npy", rows)
-        self.save_table("names.csv", ("row", "name"), enumerate(names))

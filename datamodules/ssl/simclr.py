@@ -28,8 +28,9 @@ from datamodules.imaging.labelled.arrays import ArrayDataModule
 from datamodules.imaging.labelled.table.module import TabularDataModule
 from datamodules.imaging.render.job import Rendered, Rendering
 from datamodules.imaging.source import ImageSource
-from datamodules.ssl.batch import EmbeddingWriter, IndexedViews, Views
+from datamodules.ssl.batch import IndexedViews, Views
 from datamodules.ssl.demo import write_textures
+from datamodules.ssl.writer import EmbeddingWriter
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -119,7 +120,7 @@ class SimCLRDataModule(Augmentation, ArrayDataModule, TabularDataModule):
         return self._draw(batch.views, batch, split)
 
     def build_rendering(self, source: ImageSource, split: Split) -> Rendering:
-        recipes = self.suited(source, partial(self._recipes, split))
+        recipes = self.adapted_to_depth(source, partial(self._recipes, split))
         return Rendering(recipes=recipes, collate=self._collate, normalization=self.normalization(source))
 
     def _recipes(self, split: Split, epoch: int) -> list[Recipe]:

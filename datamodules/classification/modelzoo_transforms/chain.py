@@ -20,11 +20,11 @@ class Chain:
         self.recipe: Recipe = ()
         self._mean: Any = 0.0
         self._std: Any = 1.0
-        self.foreign: str | None = None
+        self.torchvision_only: str | None = None
         """The first entry that only torchvision can run, where it stands. It then runs them all."""
         for number, entry in enumerate(self._entries):
             if (operations := self._native(entry, self._entries[:number])) is None:
-                self.foreign = entry.names[0]
+                self.torchvision_only = entry.names[0]
                 break
             self.recipe += operations
 
@@ -32,9 +32,9 @@ class Chain:
     def parse(cls, entries: Sequence[Mapping[str, Any]], field: str) -> "Chain":
         return cls(parse(entries, field))
 
-    def steady(self) -> "Chain":
+    def for_evaluation(self) -> "Chain":
         """For evaluation: without the random entries, and with central crops for random ones."""
-        return Chain([stand_in for entry in self._entries for stand_in in entry.steady()])
+        return Chain([stand_in for entry in self._entries for stand_in in entry.for_evaluation()])
 
     def _native(self, entry: Entry, before: list[Entry]) -> Recipe | None:
         normalized = any(isinstance(earlier, Normalize) for earlier in before)
@@ -65,7 +65,7 @@ class Chain:
     @cached_property
     def transform(self) -> Callable[..., Any] | None:
         """The list in torchvision, if it needs that. `to_tensor` is implied before the first entry that needs it."""
-        if self.foreign is None:
+        if self.torchvision_only is None:
             return None
         entries = list(self._entries)
         if not any(isinstance(entry, ToTensor) for entry in entries):

@@ -22,7 +22,7 @@ class Entry:
     """A subclass's fields are the entry's arguments."""
 
     names: ClassVar[tuple[str, ...]]
-    twin: ClassVar[str]
+    torchvision_name: ClassVar[str]
     """The torchvision class that takes the same arguments."""
     random: ClassVar[bool] = True
     kind: ClassVar[Literal["size", "flip", "color", "effect", "tensor"]] = "effect"
@@ -34,18 +34,18 @@ class Entry:
         """None if only torchvision can do it."""
         return None
 
-    def steady(self) -> list["Entry"]:
+    def for_evaluation(self) -> list["Entry"]:
         """What evaluation does in its place."""
         return [] if self.random else [self]
 
     def torchvision(self) -> Callable[..., Any]:
-        return self.build(self.twin, **vars(self))
+        return self.build(self.torchvision_name, **vars(self))
 
     @staticmethod
-    def build(twin: str, *given: Any, **arguments: Any) -> Any:
+    def build(torchvision_name: str, *given: Any, **arguments: Any) -> Any:
         """A torchvision transform, from those of `arguments` that it takes. Importing torchvision is slow, so waits."""
         transforms = import_module("torchvision.transforms")
-        kind = getattr(transforms, twin)
+        kind = getattr(transforms, torchvision_name)
         for name, choices in (
             ("interpolation", transforms.InterpolationMode),
             ("policy", transforms.AutoAugmentPolicy),

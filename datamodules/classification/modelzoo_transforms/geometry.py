@@ -29,7 +29,7 @@ def _filtered(resize: Operation, interpolation: str) -> Recipe | None:
 
 @datamodule
 class Resize(Entry):
-    names, twin, random, kind = ("resize",), "Resize", False, "size"
+    names, torchvision_name, random, kind = ("resize",), "Resize", False, "size"
     size: Size
     interpolation: Filter = "bilinear"
     max_size: Count | None = None
@@ -43,7 +43,7 @@ class Resize(Entry):
 
 @datamodule
 class CenterCrop(Entry):
-    names, twin, random, kind = ("center_crop",), "CenterCrop", False, "size"
+    names, torchvision_name, random, kind = ("center_crop",), "CenterCrop", False, "size"
     size: Size
 
     def native(self) -> Recipe:
@@ -64,7 +64,7 @@ class ResizeCenterCrop(Entry):
 
 @datamodule
 class RandomResizedCrop(Entry):
-    names, twin, kind = ("random_resized_crop",), "RandomResizedCrop", "size"
+    names, torchvision_name, kind = ("random_resized_crop",), "RandomResizedCrop", "size"
     size: Size
     scale: Shares = (0.08, 1.0)
     ratio: Ratios = (3 / 4, 4 / 3)
@@ -73,14 +73,14 @@ class RandomResizedCrop(Entry):
     def native(self) -> Recipe | None:
         return _filtered(geometric.RandomResizedCrop(pair(self.size), self.scale, self.ratio), self.interpolation)
 
-    def steady(self) -> list[Entry]:
+    def for_evaluation(self) -> list[Entry]:
         shorter = with_margin(max(pair(self.size)))
         return [Resize(size=shorter, interpolation=self.interpolation), CenterCrop(size=self.size)]
 
 
 @datamodule
 class RandomCrop(Entry):
-    names, twin, kind = ("random_crop",), "RandomCrop", "size"
+    names, torchvision_name, kind = ("random_crop",), "RandomCrop", "size"
     size: Size
     padding: Annotated[Whole | tuple[Whole, Whole] | tuple[Whole, Whole, Whole, Whole] | None, _Alone] = None
     pad_if_needed: bool = False
@@ -101,7 +101,7 @@ class RandomCrop(Entry):
             raise ConfigError(f"random_crop's size {self.size} is larger than a picture. Set pad_if_needed, or resize.")
         plan.crop(draws.below(np.abs(spare) + 1) + np.minimum(spare, 0) - (top, left), pair(self.size))
 
-    def steady(self) -> list[Entry]:
+    def for_evaluation(self) -> list[Entry]:
         return [CenterCrop(size=self.size)]
 
 
@@ -122,7 +122,7 @@ class ExpandToSquare(Entry):
 
 @datamodule
 class HorizontalFlip(Entry):
-    names, twin, kind = ("random_horizontal_flip",), "RandomHorizontalFlip", "flip"
+    names, torchvision_name, kind = ("random_horizontal_flip",), "RandomHorizontalFlip", "flip"
     p: Share = 0.5
 
     def native(self) -> Recipe:
@@ -131,7 +131,7 @@ class HorizontalFlip(Entry):
 
 @datamodule
 class VerticalFlip(Entry):
-    names, twin, kind = ("random_vertical_flip",), "RandomVerticalFlip", "flip"
+    names, torchvision_name, kind = ("random_vertical_flip",), "RandomVerticalFlip", "flip"
     p: Share = 0.5
 
     def native(self) -> Recipe:

@@ -43,7 +43,7 @@ class Jitter(Entry):
 
 @datamodule
 class Grey(Entry):
-    names, twin, kind = ("random_grayscale", "random_gray_scale"), "RandomGrayscale", "color"
+    names, torchvision_name, kind = ("random_grayscale", "random_gray_scale"), "RandomGrayscale", "color"
     p: Share = 0.1
 
     def native(self) -> Recipe:
@@ -52,7 +52,7 @@ class Grey(Entry):
 
 @datamodule
 class Solarize(Entry):
-    names, twin = ("random_solarize",), "RandomSolarize"
+    names, torchvision_name = ("random_solarize",), "RandomSolarize"
     threshold: Factor
     p: Share = 0.5
 
@@ -95,13 +95,13 @@ class _Policy(Entry):
 
 @datamodule
 class AutoAugment(_Policy):
-    names, twin = ("autoaug",), "AutoAugment"
+    names, torchvision_name = ("autoaug",), "AutoAugment"
     policy: Annotated[Literal["imagenet", "cifar10", "svhn"], _Bare] = "imagenet"
 
 
 @datamodule
 class TrivialAugment(_Policy):
-    names, twin = ("trivialaug",), "TrivialAugmentWide"
+    names, torchvision_name = ("trivialaug",), "TrivialAugmentWide"
 
     def native(self) -> Recipe | None:
         return None if (settings := self._settings()) is None else (auto_augment.TrivialAugment(**settings),)
@@ -157,7 +157,7 @@ class RandomApply(Entry):
 class Erase(Entry):
     """Its native form depends on the normalisation before it, so the chain makes that."""
 
-    names, twin, kind = ("random_erase",), "RandomErasing", "tensor"
+    names, torchvision_name, kind = ("random_erase",), "RandomErasing", "tensor"
     p: Share = 0.5
     scale: Shares = (0.02, 0.33)
     ratio: Ratios = (0.3, 3.3)
@@ -167,7 +167,7 @@ class Erase(Entry):
 
 @datamodule
 class Normalize(Entry):
-    names, twin, random, kind = ("normalize",), "Normalize", False, "tensor"
+    names, torchvision_name, random, kind = ("normalize",), "Normalize", False, "tensor"
     mean: Mean
     std: Std
     inplace: bool = False
@@ -175,7 +175,7 @@ class Normalize(Entry):
 
 @datamodule
 class ToTensor(Entry):
-    names, twin, random, kind = ("to_tensor",), "ToTensor", False, "tensor"
+    names, torchvision_name, random, kind = ("to_tensor",), "ToTensor", False, "tensor"
 
 
 @datamodule

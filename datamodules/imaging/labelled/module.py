@@ -137,10 +137,10 @@ class LabelledDataModule(OwnTransformDataModule):
             std = float(np.mean(std)) if std == IMAGENET_STD else std
         return Normalization.of(mean, std, source.channels, source.dtype, self._white_level())
 
-    def suited(
+    def adapted_to_depth(
         self, source: ImageSource, recipes: Callable[[int], Sequence[Recipe]]
     ) -> Callable[[int], Sequence[Recipe]]:
-        """`recipes`, for the source's depth."""
+        """`recipes`, with their grey levels and fills moved into the range that images of more than 8 bits use."""
         if self.depth is None or source.dtype == np.uint8:
             return recipes
         return partial(in_range, recipes, (self.given_white or self.depth.peak) / white(source.dtype))
