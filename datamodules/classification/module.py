@@ -83,8 +83,8 @@ class ClassificationDataModule(EpochSettings, LabelledDataModule):
                 raise ConfigError(f"Set a callable transform or {'noaugment' if self.noaugment else field}, not both.")
             if chain.torchvision_only and self.backend == "dali":
                 raise ConfigError(
-                    f"{field} has '{chain.torchvision_only}', which with these arguments and in this place only torchvision can "
-                    "run. Remove it, or set backend=torch."
+                    f"{field} has '{chain.torchvision_only}', which with these arguments and in this place only "
+                    "torchvision can run. Remove it, or set backend=torch."
                 )
         if self.schedule and ("train" in self._chains or self.transform is not None):
             raise ConfigError("A schedule changes the recipe, which transform, transforms and noaugment replace.")

@@ -43,6 +43,7 @@ def _find(files: Listing, found: ManifestBuilder, name: str) -> str:
         raise MissingDataError(
             f"{files.root} has no {name} or {name}.gz. Download smallNORB from cs.nyu.edu/~ylclab/data/norb-v1.0-small."
         )
+    found.leave_out(paths, "other copies of smallNORB's files")
     found.use(path := min(paths, key=len))
     return path
 
@@ -162,7 +163,6 @@ class SmallNORBDataModule(ClassificationDataModule):
     def find_records(self, files: Listing, found: ManifestBuilder) -> None:
         if found.roots > 1:
             raise ConfigError("smallNORB is one set of files. Give one folder.")
-        found.leave_out(files.files)  # The publisher's six files are all the data that there is.
         task = self.task or "label_category"
         found.classes += CLASSES[task]
         halves: dict[str, Split] = (
@@ -178,6 +178,7 @@ class SmallNORBDataModule(ClassificationDataModule):
                 for row, labels in enumerate(half.labels.tolist()):
                     own = {"part": row, "half": half, "target": labels[column], "group": str(labels[1]), "stratum": 0}
                     found.add(paths[0], key=f"{part} row {row}", split=split, **own)
+        found.leave_out(files.files)  # The publisher's six files are all the data that there is.
 
     def could_be_data(self, path: Path) -> bool:
         """This decides which archives are opened."""

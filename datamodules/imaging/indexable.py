@@ -46,7 +46,7 @@ def _folder_names(dataset: Any) -> list[str]:
     """For torchvision's `ImageFolder` or a `Subset` of one, the folder that each label stands for. Else empty."""
     if isinstance(dataset, Subset):
         return _folder_names(dataset.dataset)
-    if not hasattr(dataset, "samples") or _listed_targets(dataset) is None:
+    if not all(hasattr(dataset, name) for name in ("samples", "classes", "root")) or _listed_targets(dataset) is None:
         return []
     examples = {target: path for path, target in dataset.samples}
     folders = dict(enumerate(os.path.join(os.path.expanduser(dataset.root), str(name), "") for name in dataset.classes))

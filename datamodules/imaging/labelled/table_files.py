@@ -1,9 +1,10 @@
 """Reading a table's file, which may be compressed."""
 
+import io
 from pathlib import Path
 
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
+from fsspec.compression import compr  # type: ignore[import-untyped]
+from fsspec.utils import infer_compression  # type: ignore[import-untyped]
 
 from datamodules.core.manifest.kinds import COMPRESSED
 from datamodules.core.storage import storage
@@ -22,4 +23,4 @@ def table_bytes(path: Path) -> bytes:
 
 def table_text(path: Path) -> str:
     """The same as UTF-8, with `\\n` for every kind of line ending."""
-    return table_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    return io.TextIOWrapper(io.BytesIO(table_bytes(path)), "utf-8-sig").read()
