@@ -179,3 +179,33 @@ def test_pictures_of_many_sizes_need_a_size_or_become_patches(tmp_path):
     dm.crop_shape = (16, 16)
     assert names(dm, "train") == ["0.png"] + ["1.png"] * 5
     assert dm.label_counts(everything(dm, "val")).tolist() == sum(np.bincount(mask.flat) for mask in masks).tolist()
+
+
+def array_masks(root, *masks):
+    (root / "masks").mkdir()
+    for number, mask in enumerate(masks):
+        save(root / "images" / f"{number}.png", noise(*MASK.shape, 3))
+        np.save(root / "masks" / f"{number}.npy", mask)
+    return module("mask_folder", root, val_fraction=0)
+
+
+def test_masks_may_be_npy_files_of_any_type_and_order(tmp_path, backend):
+    masks = [MASK, MASK.astype(np.int64)[None], MASK.astype(">i2")[:, :, None], np.asfortranarray(MASK, np.float16)]
+    dm = array_masks(tmp_path, *masks, MASK > 1, np.where(MASK == 1, -1, MASK.astype(np.int8)))
+    dm.backend = backend
+    assert np.array_equal(everything(dm)[1], [*[MASK] * 4, MASK > 1, np.where(MASK == 1, 255, MASK)])
+    assert dm.num_classes == 4
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"),
+    [
+        (np.stack([MASK, MASK], axis=2), "Save a mask as"),
+        (MASK.astype(object), "holds object"),
+        (MASK.T, "is 20x12"),
+        (MASK / 2, "not a whole number"),
+    ],
+)
+def test_an_array_that_is_no_mask_of_its_image_is_refused(tmp_path, mask, cause):
+    with pytest.raises(DataError, match=rf"1\.npy.*{cause}"):
+        everything(array_masks(tmp_path, MASK, mask))

@@ -34,6 +34,7 @@ from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import Lazy, Pixels, white
 from datamodules.segmentation.demo import scene
 from datamodules.segmentation.mask_folder.annotations import Annotations
+from datamodules.segmentation.mask_folder.arrays import NPY, ArrayMaskDecoder
 from datamodules.segmentation.mask_folder.conventions import values_in
 from datamodules.segmentation.mask_folder.drawn import Drawn, class_names_of, number_labels
 from datamodules.segmentation.mask_folder.folder import Classes, PairedFolders
@@ -124,12 +125,22 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
         if files.is_file:
             raise DataError(f"{files.root} is a file. Unpack it, and give the folder.")
         if self.annotations is None or found.role == "predict":
-            self.add_files(files, found, images_below(files), UNREAD, ".png")
+            arrays = [] if found.role == "predict" else self._array_masks(files)
+            self.add_files(files, found, sorted({*images_below(files), *arrays}), UNREAD, ".png")
         else:
             entries = [self.annotations] if isinstance(self.annotations, str) else self.annotations
             shared = len(self.roots) + len(self.val_roots) > 1
             self.use_class_lists(files, found)
             Annotations(entries, self.images_dir, shared).add_records(files, found)
+
+    def _array_masks(self, files: Listing) -> list[str]:
+        """The `.npy` files that lie where masks do. Images are not read from such files."""
+        namings = list(self.naming.within(files.base).for_each_split())
+        return [path for path in files.below("", [NPY]) if any(naming.mask_id(path) for naming in namings)]
+
+    @property
+    def decoder(self) -> Decoder:
+        return ArrayMaskDecoder(self.max_pixels)
 
     @property
     def reads_class_lists(self) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from datamodules.core.storage import storage
 from datamodules.errors import DataError, MissingDependencyError, reading
 from datamodules.imaging.source import Pixels
+from datamodules.segmentation.samples.npy import read_npy_header
 
 ENDINGS = (".nii", ".nii.gz", ".npy")
 _GZIP, _NPY = b"\x1f\x8b", b"\x93NUMPY"
@@ -133,8 +134,7 @@ class VolumeFile:
 
 
 def _npy(path: str, file: BinaryIO) -> VolumeFile:
-    old = np.lib.format.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    shape, fortran, dtype = read_npy_header(file)
     if len(shape) not in (3, 4) or (len(shape) == 4 and shape[0] == shape[3] > 1):
         raise ValueError(f"its shape is {shape}, not (D, H, W), or that with fewer channels before it or after it.")
     channels_first = len(shape) == 4 and shape[0] < shape[3]
