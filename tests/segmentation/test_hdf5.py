@@ -228,3 +228,10 @@ def test_an_archive_with_a_folder_of_files_is_read(tmp_path):
     write(tmp_path / "examples")
     shutil.make_archive(tmp_path / "data/all", "zip", tmp_path, "examples")
     assert np.array_equal(everything(module("hdf5_segmentation", tmp_path / "data"))[0], IMAGES)
+
+
+@pytest.mark.parametrize("stored", ["ssce", "bce"])
+def test_black_and_white_labels_are_not_taken_for_background_and_void(tmp_path, stored):
+    with pytest.raises(DataError, match=r"label, hold only 0 and 255.*num_classes"):
+        module("hdf5_segmentation", write(tmp_path, FORMATS[stored] * 255)).setup("fit")
+    assert np.array_equal(everything(module("hdf5_segmentation", tmp_path, num_classes=2))[1], LABELS * 255)

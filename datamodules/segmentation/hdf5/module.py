@@ -35,7 +35,7 @@ _ENDINGS = (".h5", ".hdf5")
 
 
 class Examples(Pairs):
-    """A row's name is that of its file, then a slash and its group."""
+    """The examples in HDF5 files. A record is named after its file and its group, as in `a.h5/example_7`."""
 
     def __init__(self, records: Manifest, decoder: Decoder, image_format: ImageFormat, labeling: Any) -> None:
         super().__init__(rows_of(records), decoder, image_format, labeling)
@@ -171,18 +171,30 @@ class Hdf5DataModule(SegmentationDataModule):
         def find() -> int:
             if self._stored_names:
                 return len(self._stored_names)
-            if len(shape := self._first_header("label")[0]) == 3:
-                return max(shape[0], 2)
-            return max(filter(None, self.survey(highest, range(len(self._unconverted())))), default=1) + 1
-
-        def highest(record: int) -> int:
-            examples = self._unconverted()
-            values = distinct(plain_values(examples.indices(record), examples.origin(record)[1]))
-            if (label := max({0} | values - {VOID} - self.ignored)) > VOID:
-                raise ConfigError(f"{examples.origin(record)[1]} has the label {label}. Set num_classes if it is one.")
-            return label
+            *channels, _, _ = self._first_header("label")[0]
+            if channels and channels[0] > 1:
+                return channels[0]
+            highest, with_white = 0, None
+            for name, values in filter(None, self.survey(self._label_values, range(len(self._unconverted())))):
+                highest, with_white = max({highest} | values - {VOID}), name if VOID in values else with_white
+                if highest and channels:  # A label of one channel is binary, so the others need not be read.
+                    return 2
+                if highest > VOID:
+                    raise ConfigError(f"{name} has the label {highest}. Set num_classes if it is one.")
+            if with_white and not highest:
+                raise DataError(
+                    f"The labels, such as {with_white}, hold only 0 and 255, and 255 is void in this format, so there "
+                    "would be no foreground. Write them as 0 and 1, or set num_classes if 255 is void."
+                )
+            return max(highest, 1) + 1
 
         return self.remember("classes", find)
+
+    def _label_values(self, record: int) -> tuple[str, set[int]]:
+        """A label's name for messages, and the values in it apart from `ignore_index`."""
+        examples = self._unconverted()
+        name = examples.origin(record)[1]
+        return name, distinct(plain_values(examples.indices(record), name)) - self.ignored
 
     @property
     def class_names(self) -> list[str]:
