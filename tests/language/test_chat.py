@@ -438,3 +438,36 @@ def test_a_step_is_the_same_however_its_samples_are_divided(tmp_path, ranks, acc
     trainer.fit(model := WithSgd(str(tmp_path / "llama")), plain("chat", "demo", batch_size=2))
     for trained, start in zip(model.parameters(), reference.parameters(), strict=True):
         assert torch.allclose(trained, start - start.grad, atol=1e-5)
+
+
+def test_every_preference_format_gives_the_same_batch(chat, tokenizer, tmp_path):
+    prompt = [said("user", "Hi"), said("assistant", "Yes?"), said("user", "Say it.\n\nNow")]
+    good, bad = [said("assistant", "It.")], [said("assistant", "No")]
+    transcript = "\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Say it.\n\nNow\n\nAssistant:"
+    openai = {"input": {"messages": prompt, "tools": []}, "preferred_output": good, "non_preferred_output": bad}
+    rows = [
+        openai,
+        {name: json.dumps(cell) for name, cell in openai.items()},
+        {"chosen": f"{transcript} It.", "rejected": f"{transcript.lstrip()} No"},
+        {"prompt": transcript, "chosen": " It.", "rejected": " No"},
+    ]
+    expected = first_batch(chat([{"prompt": prompt, "chosen": good, "rejected": bad}] * 4, "preference"))
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pyarrow.Table.from_pylist([openai] * 4), tmp_path / "a.parquet")
+    for module in (chat(rows, "preference"), plain("preference", tmp_path / "a.parquet", tokenizer=tokenizer)):
+        found = first_batch(module)
+        assert all(torch.equal(found[key], expected[key]) for key in expected)
+    quoting = {"prompt": "Write a dialogue.", "chosen": f"{transcript} It.", "rejected": f"{transcript} No"}
+    assert scored(tokenizer, first_batch(chat([quoting], "preference"))["labels"][1]) == [
+        f"{transcript.lstrip()} No<end>"
+    ]
+
+
+def test_no_part_of_a_task_is_left_out_or_said_twice(chat, tokenizer):
+    rows = [
+        {"prompt": "Say it.", "input": "Now", "output": "It."},
+        {"prompt": "Say it.", "context": "Now", "completion": "It."},
+        {"instruction": "Say it.", "question": "Now", "answer": "It."},
+        {"prompt": "Say it.\n\nNow", "question": "Say it. Now", "input": "", "response": "It."},
+    ]
+    assert first_batch(chat(rows))["input_ids"].tolist() == [tokenizer.apply_chat_template(ONE)["input_ids"]] * 4

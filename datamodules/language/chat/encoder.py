@@ -16,7 +16,7 @@ from datamodules.language.text.tokenizer import BulkEncoder, Tokenizer
 from datamodules.language.text.word_cache import Ids
 
 Scored = NDArray[np.bool_]
-_RULES = 3
+_RULES = 4
 """Goes up when a row would be rendered or scored otherwise, so that stored tokens are made again."""
 
 
@@ -61,12 +61,15 @@ def _table(spans: list[list[Span]]) -> Indices:
 
 
 class ChatEncoder:
-    """A row's facts are the hash of its prompt, each text's count of tokens, and each one's first scored token."""
+    """The token store's `Encoder` for conversations.
+
+    For each row it also stores the hash of the prompt, each text's count of tokens, and each one's first scored token.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, templates: dict[str, ChatTemplate], train_on: TrainOn, views: int, described: object
     ) -> None:
-        """`described` stands for the templates, and for how rows are read."""
+        """The `repr` of `described` goes into the store's key. It covers the templates and how rows are read."""
         self._tokenizer, self._views, self.columns = tokenizer, views, 1 + 2 * views
         self._described = repr((_RULES, tokenizer.identity, train_on, views, described))
         self._encode = BulkEncoder(tokenizer)

@@ -18,15 +18,16 @@ _PROMPTS = ("prompt", *_TURNS, *_TASKS)
 _ANSWERS = ("completion", "output", "response", "answer")
 _SYSTEMS = ("system", "system_prompt")
 _LISTS = (*_TURNS, "history")
-_PAIR = ("chosen", "rejected")
+_PAIR, _OPENAI_PAIR = ("chosen", "rejected"), ("preferred_output", "non_preferred_output")
 _MEDIA, _CHOICES = ("image", "images", "videos", "audios"), ("choices", "options")
 _EXTRAS = ("label", "context", "instances", "history", "tools", "documents", "chat_template_kwargs")
-COLUMNS = (*_PROMPTS, *_ANSWERS, *_PAIR, *_SYSTEMS, *_EXTRAS, *_MEDIA, *_CHOICES)
+COLUMNS = (*_PROMPTS, *_ANSWERS, *_PAIR, *_OPENAI_PAIR, *_SYSTEMS, *_EXTRAS, *_MEDIA, *_CHOICES)
 _TEXTS = (*_TASKS, *_ANSWERS, "prompt", "context", *_PAIR)
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 _MESSAGES = re.compile(r"""\[\{.*["'](role|from)["']: ?["'](system|user|assistant|human|gpt)["']""", re.DOTALL)
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -52,7 +53,7 @@ def conversation_of(row: Any) -> Conversation:
     if "instruction" in row and "completion" not in row:
         row.pop("prompt", None)  # It is the row through some template, often with the answer.
     if answer is None or not (prompt := _prompt(row)):
-        other = " For chosen and rejected answers use data=preference." * ("chosen" in row)
+        other = " For chosen and rejected answers use data=preference." * ("chosen" in row or _OPENAI_PAIR[0] in row)
         other += " For plain text use data=gpt_text." * ("text" in row)
         raise DataError(
             "it needs messages, conversations, instruction with output, or prompt with completion, and has "
@@ -65,8 +66,9 @@ def conversation_of(row: Any) -> Conversation:
 
 def pair_of(row: Any) -> tuple[Conversation, Conversation]:
     """The chosen and the rejected conversation. The prompt is what they share, whether or not the row names it."""
-    if not set(_PAIR) <= (row := _checked(row)).keys():
+    if not set(_PAIR) <= (row := _from_openai(_checked(row))).keys():
         raise DataError(f"it needs chosen and rejected, and has {list(row)[:20]}.")
+    row |= _from_transcripts(row)
     chosen, rejected = (_messages(row[name], name, "assistant") for name in _PAIR)
     if chosen == rejected:
         raise DataError("chosen and rejected are the same, so it shows no preference.")
@@ -79,6 +81,40 @@ def pair_of(row: Any) -> tuple[Conversation, Conversation]:
     pairs = enumerate(zip(chosen, rejected, strict=False))
     shared = next((number for number, (one, other) in pairs if one != other), min(len(chosen), len(rejected)))
     return Conversation(chosen, _variables(row), shared), Conversation(rejected, _variables(row), shared)
+
+
+def _from_openai(row: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's preference format has other names for the two answers, and its prompt and tools within `input`."""
+    if not set(_OPENAI_PAIR) <= row.keys():
+        return row
+    if not isinstance(request := _parsed(row.pop("input", None), "input"), dict) or "messages" not in request:
+        raise DataError("with preferred_output, input must be an object that has messages.")
+    answers = {ours: row[theirs] for ours, theirs in zip(_PAIR, _OPENAI_PAIR, strict=True)}
+    return _checked(row | request | answers)
+
+
+def _from_transcripts(row: dict[str, Any]) -> dict[str, Any]:
+    """The cells that are written as in Anthropic's hh-rlhf, as messages.
+
+    Either both answers are whole transcripts and there is no prompt, or the prompt is one that ends at `Assistant:`.
+    Any other text that looks like a transcript may be a quotation, and stays a text.
+    """
+    if not any(row.get(name) for name in _PROMPTS):
+        whole = {name: _transcript(row[name]) for name in _PAIR}
+        return whole if all(whole.values()) else {}
+    prompt = _transcript(row.get("prompt"))
+    if prompt[-1:] != [{"role": "assistant", "content": ""}]:
+        return {}
+    return {"prompt": prompt[:-1]} | {name: row[name].strip() for name in _PAIR if isinstance(row[name], str)}
+
+
+def _transcript(text: Any) -> list[Message]:
+    """The turns of `Human: ...` and `Assistant: ...`, with blank lines between them. Empty for any other value."""
+    before, *parts = _SPEAKER.split(text) if isinstance(text, str) else [""]
+    if before or parts[:1] != ["Human"]:
+        return []
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return [_message({"role": speaker, "content": said.strip()}) for speaker, said in turns]
 
 
 def without_nulls(value: Any) -> Any:
@@ -129,12 +165,23 @@ def _prompt(row: dict[str, Any]) -> list[Message]:
     if name in _TASKS:
         parts = dict.fromkeys((name, "context", "input"))
         prompt = "\n\n".join(filter(None, (_text(row, part) for part in parts)))
+    if name not in _TURNS and isinstance(prompt, str):
+        prompt = _with_rest_of_task(row, prompt)
     history = row.get("history") or []
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise DataError("history must be a list of [question, answer] pairs.")
     turns = (zip(("user", "assistant"), turn, strict=True) for turn in history)
     earlier = [_message({"role": role, "content": text}) for turn in turns for role, text in turn]
     return _with_system(row, earlier + _messages(prompt, name, "user"))
+
+
+def _with_rest_of_task(row: dict[str, Any], prompt: str) -> str:
+    """Adds the columns that the answer depends on, unless the prompt was made from them and so has their text."""
+    for name in ("context", "input", "question"):
+        text = row.get(name)
+        if isinstance(text, str) and text not in prompt and " ".join(text.split()) not in " ".join(prompt.split()):
+            prompt = f"{prompt}\n\n{text}" if prompt else text
+    return prompt
 
 
 def _text(row: dict[str, Any], name: str) -> str:
