@@ -22,7 +22,7 @@ from datamodules.language.results.export import export_splits
 from datamodules.language.results.writer import TokenWriter
 from datamodules.language.source import TokenSource
 from datamodules.language.store.tokenise import StoreOptions
-from datamodules.language.text.find_tokenizer import holds_tokenizer
+from datamodules.language.text.find_tokenizer import holds_tokenizer, wrapped_tokenizer
 from datamodules.language.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -78,8 +78,10 @@ class TokenDataModule(DataModule):
         return None
 
     def tokenizer_folder(self) -> Path | None:
-        """The first root that holds a tokenizer."""
-        return next(filter(holds_tokenizer, self.roots), None)
+        """The first root that holds a tokenizer, or else the folder in one that does, such as an archive's top one."""
+        if (root := next(filter(holds_tokenizer, self.roots), None)) or self.split_policy.rules == 1:
+            return root  # A run that began in release 0.1.0 goes on with the tokenizer that it found.
+        return self.remember("wrapped tokenizer", lambda: next(filter(None, map(wrapped_tokenizer, self.roots)), None))
 
     def special_ids(self) -> tuple[int | None, int]:
         """The ids of the end of a document, if known, and of padding."""
@@ -139,7 +141,7 @@ class TokenDataModule(DataModule):
         return {} if (size := self.vocab_size) is None else {"vocab_size": size}
 
     def prediction_writer(self, folder: Path) -> Callback:
-        return TokenWriter(self.snapshot().loader_spec("predict"), folder, self.text_tokenizer())
+        return TokenWriter(self.snapshot().loader_spec("predict"), self.output_folder(folder), self.text_tokenizer())
 
     def plot(self, batch: Any, split: Split) -> "Figure":
         from datamodules.language.results.plot import plot_tokens  # noqa: PLC0415
@@ -148,7 +150,7 @@ class TokenDataModule(DataModule):
 
     def export(self, folder: Path) -> None:
         """Write each split as ModelZoo HDF5, in `folder/train` and so on. `folder` must be new or empty."""
-        folder = Path(folder).expanduser().absolute()
+        folder = self.output_folder(folder)
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ConfigError(f"{folder} is not an empty folder. Export to a new one.")
         if self.map_function() is not None:
@@ -159,6 +161,7 @@ class TokenDataModule(DataModule):
             "global_batch_size": None,
             "val_batch_size": 64,
             "drop_last": False,
+            "partitions": None,
         }
         copy = self.snapshot(shuffle=False, **plain, **whole)
         copy.batch_format, copy.pad_last = "modelzoo", False

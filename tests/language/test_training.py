@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import h5py
 import numpy as np
@@ -93,3 +94,28 @@ def test_an_export_is_modelzoo_hdf5_with_the_same_batches(tmp_path, monkeypatch,
     assert exported.vocab_size == module.vocab_size
     with pytest.raises(ConfigError, match="not an empty folder"):
         module.export(tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["gpt_text", "gpt_hdf5", "chat"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_tokenizer_is_found_within_the_folder_or_archive_that_wraps_a_dataset(tmp_path, name, packed):
+    demo = plain(name, "demo")
+    shutil.copytree(demo.roots[0], (root := tmp_path / "plain") / "top")
+    if packed:
+        shutil.make_archive((root := tmp_path / "packed") / "all", "zip", tmp_path / "plain", "top")
+    (root / "README.md").write_text("The dataset.")
+    assert plain(name, root).text_tokenizer().identity == demo.text_tokenizer().identity
+
+
+def test_nothing_is_written_among_the_data_where_it_would_be_trained_on(tmp_path):
+    shutil.copytree(plain("gpt_hdf5", "demo").roots[0], tmp_path / "data")
+    module = plain("gpt_hdf5", tmp_path / "data")
+    for write in (module.export, module.prediction_writer):
+        with pytest.raises(ConfigError, match="inside the dataset"):
+            write(tmp_path / "data" / "train" / "out")
+
+
+def test_an_export_does_not_depend_on_partitions(tmp_path):
+    module = plain("gpt_text", "demo", partitions=3, batch_size=3)
+    module.export(tmp_path / "out")
+    np.testing.assert_equal(trained("gpt_hdf5", tmp_path / "out"), trained("gpt_text", "demo"))

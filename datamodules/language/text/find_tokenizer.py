@@ -14,7 +14,9 @@ from typing import Annotated, Any
 import tokenizers
 from pydantic import AfterValidator
 
+from datamodules.core.manifest.kinds import is_hidden_name, is_never_data
 from datamodules.core.storage import located, storage
+from datamodules.core.storage.containers.kinds import is_archive
 from datamodules.errors import DataError, MissingDataError, MissingDependencyError
 from datamodules.language.text.tokenizer import PythonTokenizer, Tokenizer, byte_level_bpe
 
@@ -22,6 +24,7 @@ _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
 _FILES = ("tokenizer.json", *_SETTINGS, "chat_template.jinja")
 _OTHER_FILES = ("config.json", "added_tokens.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
 _END_OF_TEXT = "<|endoftext|>"
+_MOST_WRAPPERS = 8  # A link may lead back to its own folder.
 _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 
 
@@ -36,6 +39,23 @@ TokenizerField = Annotated[str | Path | object, AfterValidator(_a_tokenizer)]
 
 def holds_tokenizer(folder: Path) -> bool:
     return any(storage.is_file(folder / name) for name in ("tokenizer.json", "tokenizer_config.json", "merges.txt"))
+
+
+def wrapped_tokenizer(root: Path) -> Path | None:
+    """The folder of a tokenizer that lies deeper in `root`, within folders and archives that only wrap the dataset."""
+    with suppress(OSError, DataError):  # A fault is reported when the data is listed.
+        for _ in range(_MOST_WRAPPERS if storage.is_folder(root) else 0):
+            entries = storage.list(root)
+            if not all(is_archive(name) or is_hidden_name(name) or is_never_data(name) for name in entries.files):
+                return None
+            # An archive may lie beside the folder that it was unpacked to.
+            archives = [name for name in entries.files if is_archive(name) and not is_hidden_name(name)]
+            inner = [name for name in entries.folders if not is_hidden_name(name)] or archives
+            if len(inner) != 1:
+                return None
+            if holds_tokenizer(root := root / inner[0]):
+                return root
+    return None
 
 
 def find_tokenizer(given: Any, *, as_published: bool = False) -> Tokenizer:
