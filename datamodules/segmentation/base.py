@@ -23,9 +23,7 @@ from datamodules.imaging.source import ImageSource, Pixels
 from datamodules.segmentation.results.stitcher import Stitcher
 from datamodules.segmentation.results.writer import MaskWriter
 from datamodules.segmentation.samples.foreground import Foreground
-from datamodules.segmentation.samples.labels import (
-    histogram,
-)
+from datamodules.segmentation.samples.labels import histogram
 from datamodules.segmentation.samples.patches import Patches, pictures_of
 from datamodules.segmentation.targets import MaskTargets
 
@@ -115,7 +113,7 @@ class SegmentationBase(MaskTargets):
     # Finding the data.
 
     def survey(self, look: Callable[[T], R], items: Sequence[T], ahead: int = 64) -> Iterator[R | None]:
-        """`look` at each item, on threads that each work `ahead`. With `on_error=skip`, a bad item gives None."""
+        """Map `look` over items, on threads that read `ahead` items each. With `on_error=skip`, a bad one is None."""
 
         def attempt(item: T) -> R | None:
             try:
@@ -152,7 +150,7 @@ class SegmentationBase(MaskTargets):
         }
 
     def stitcher(self, split: Split = "val") -> Stitcher:
-        """What puts results for this split's patches back into whole pictures."""
+        """A `Stitcher`, which puts the results for this split's patches back into whole pictures."""
         return Stitcher(self.snapshot().source(split))
 
     def prediction_writer(self, folder: Path) -> Callback:

@@ -24,7 +24,7 @@ def _are_placeholders(names: Sequence[str]) -> bool:
 
 
 def segmentation_config(module: Any, source: ImageSource) -> dict[str, Any] | None:
-    """None for volumes."""
+    """The evaluation preprocessing as plain values, for `load_preprocessing`. None for volumes."""
     if not isinstance(pairs := pictures_of(source), Pairs):
         return None
     config, stored = eval_config(module, source, module.white_level(source)), pairs.format
@@ -60,7 +60,7 @@ class MaskCheckpointing(DataModule):
             self.use_defaults({"num_classes": record.num_classes, "class_names": record.class_names})
 
     def _settings_from(self, record: ModelInputs) -> dict[str, Any]:
-        """Without the defaults of the checkpoint's dataset that did nothing there, which another one would refuse."""
+        """The checkpoint's settings, less those that had no effect in its run and that this module would refuse."""
         settings = super()._settings_from(record)
         if record.config and record.config.get("standardize"):
             settings.pop("max_value", None)

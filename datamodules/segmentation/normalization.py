@@ -56,7 +56,7 @@ class NormalizedDataModule(SegmentationBase, WhiteLevelDataModule):
 
     @property
     def depth(self) -> Depth | None:
-        """That of the checkpoint that the module follows, unless the images are of another type."""
+        """The range of values that the images use. A checkpoint's is kept, unless the images are of another type."""
         recorded = Depth.from_plain(self.trained_on.found.get("depth")) if self.trained_on else None
         if self.predicts_new_files:
             return recorded

@@ -22,8 +22,9 @@ def _longest_left(below: Indices, kind: int) -> int:
 
 @kernel
 def _fill_rows(lengths: Indices, left: Indices, room: int, spread: Indices, reserve: int) -> Any:
-    """The kinds in the order that they are placed, and where each row ends. Kind `k` is `lengths[k]` long, from 1.
+    """The kinds in the order that they are placed, and where each row ends.
 
+    A kind is a distinct length. Kinds count from 1, and `left[k]` conversations of length `lengths[k]` remain.
     While more than `reserve` stays free, a row takes its kinds from `spread`, in turn.
     """
     kinds, ends = np.empty(left.sum(), np.int64), np.empty(left.sum(), np.int64)

@@ -154,7 +154,7 @@ def _shard(path: Path, params: DataParams, options: ReadOptions) -> Shard:
 
 
 def _order(shard: Shard, params: DataParams, given: list[str] | None) -> list[int]:
-    """See `place_samples`."""
+    """Which row of a stored sample holds each of `FEATURES`, as `place_samples` takes it."""
     rows = math.prod(shard.shape[1:-1])
     names = list(params.features or given or (FEATURES[:rows] if rows in (1, 3, 5) else ()))
     if len(shard.shape) == 2:
@@ -182,7 +182,7 @@ def _samples(shards: Shards, params: dict[Path, DataParams], options: ReadOption
 
 
 def _warn_if_slow(shards: Shards, items: int) -> None:
-    """`items` make one sample."""
+    """Warn of HDF5 files that are slow to read at random. `items` is how many stored items make one sample."""
     if slow := [shard for shard in shards.shards if shard.layout.chunk == INDIRECT and shard.shape[0]]:
         cause = "has a chunk shape, filter or file version that only h5py reads, one sample at a time"
     elif slow := [shard for shard in shards.shards if shard.layout.chunk >= 16 * items]:

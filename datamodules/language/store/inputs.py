@@ -96,7 +96,7 @@ class Encoded(NamedTuple):
     counts: NDArray[np.int64]
     """The tokens of each item."""
     facts: NDArray[np.int64] | None = None
-    """A row for each item, if the encoder keeps a table."""
+    """Numbers to store beside the tokens, such as a hash: a row for each item, if the encoder has `columns`."""
     faults: dict[int, str] | None = None
     """The cause for each item that has no tokens since it is at fault, by its position."""
 
@@ -109,7 +109,7 @@ class Encoder(Protocol):
 
     @property
     def columns(self) -> int:
-        """The facts that it gives for each item."""
+        """How many numbers `Encoded.facts` has for each item."""
 
     @property
     def prepare(self) -> Callable[[list[Any]], Any] | None:

@@ -36,7 +36,7 @@ class Spliced(Shards):
     """At first, the parts end to end. `select` gives another order of their tokens, and copies none."""
 
     def __init__(self, parts: Sequence[Shard], keeps: object) -> None:
-        """`keeps` lives as long as this does."""
+        """A reference to `keeps` is held, so that the cache does not evict the parts while they are in use."""
         super().__init__(parts)
         # So that the cache may be deleted during a run: as many parts as may stay open do, and the others are mapped.
         self._pinned = {part: Handle(part) for part in parts[: files_to_keep()]}

@@ -24,7 +24,7 @@ from datamodules.language.source import TokenSource
 
 @datamodule
 class SourceModules(MixedTokenDataModule):
-    """A subclass reads one `data_dir`. For a mixture, this asks a copy of the module for each source."""
+    """Adds mixtures to a module that reads one `data_dir`: each source is read by its own copy of the module."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

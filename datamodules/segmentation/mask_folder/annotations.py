@@ -111,7 +111,7 @@ class _Images:
 
 
 def _splits_by_name(jsons: Sequence[_Json]) -> dict[_Json, Split | None]:
-    """One file that the user names is for whatever its images' folders say. Among several, its name counts too."""
+    """The split that each JSON file is named after. A lone file that the user names has none, so its images decide."""
     if len(jsons) == 1 and jsons[0].named:
         return {jsons[0]: None}
     certain, doubtful = sibling_splits(file.location.stem for file in jsons)
@@ -120,11 +120,12 @@ def _splits_by_name(jsons: Sequence[_Json]) -> dict[_Json, Split | None]:
 
 
 class Annotations(NamedTuple):
-    """`shared`: whether there are several roots, so that an entry or a file may be meant for another."""
+    """Finds the JSON files that the `annotations` setting names, and adds a record for each of their images."""
 
     entries: Sequence[str]
     images_dir: str
     shared: bool
+    """Whether there are several roots, so that an entry or a file may be meant for another."""
 
     def _jsons(self, files: Listing) -> list[_Json]:
         jsons = {entry: _json_files(files, entry) for entry in self.entries}

@@ -47,7 +47,7 @@ def number_labels(manifest: Manifest, names: Sequence[str], listed_in: str) -> d
 
 
 class Drawn(Pairs):
-    """`numbers` gives each label its class."""
+    """Images whose masks are rasterised as they are read. `numbers` gives each shape's label its class."""
 
     def __init__(
         self,

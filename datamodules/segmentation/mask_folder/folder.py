@@ -61,7 +61,7 @@ class PairedFolders(SegmentationBase):
 
     @property
     def val_roots(self) -> list[Path]:
-        """None if they are `data_dir`'s own folders of validation images, whose masks lie beside them as in CamVid."""
+        """Empty if `val_data_dir` is `data_dir`'s own folder of validation images, as in CamVid's layout."""
         roots = super().val_roots
         folders = [each.images for each in self.naming.for_each_split() if each.split == "val"] if roots else []
         own = {storage.resolve(root / folder) for root in self.roots for folder in folders}
@@ -82,7 +82,7 @@ class PairedFolders(SegmentationBase):
 
     @property
     def reads_class_lists(self) -> bool:
-        """Not where a setting names or numbers the classes."""
+        """Whether files such as `labels.txt` are read. They are not if a setting names or numbers the classes."""
         return not self.__dict__["class_names"] and not self.label_map
 
     def use_class_lists(self, files: Listing, found: ManifestBuilder) -> None:

@@ -69,7 +69,7 @@ class Naming:
         return replace(self, images=images or self.images, masks=masks or self.masks)
 
     def for_each_split(self) -> Iterator["Naming"]:
-        """Folders that are named after training, as `train` and `trainannot` are, have their like for other splits."""
+        """The folders' names in each split: `train` and `trainannot` imply `val` and `valannot`, and so on."""
         if _TRAIN.search(self.images) and _TRAIN.search(self.masks):
             for split, spellings in SPELLINGS.items():
                 for word in spellings:

@@ -1,19 +1,18 @@
 """Placing training patches on the foreground, so that small and rare classes are seen."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from datamodules.core.runtime.jit import kernel
 from datamodules.imaging.source import Pixels
 from datamodules.segmentation.samples.labels import histogram
+from datamodules.segmentation.samples.patches import Ints
 
-Ints = NDArray[np.int64]
 _FEWEST_POINTS, _PIXELS_FOR_A_POINT = 32, 1 << 14
 
 
 @kernel
 def _spread(labels: Pixels, counts: Ints, kept: Ints, starts: Ints, out: Ints) -> None:
-    """From `out[starts[c]]` on, where `kept[c]` of the `counts[c]` pixels of class c are, evenly spaced among them."""
+    """For each class c, write where `kept[c]` evenly spaced ones of its pixels are, from `out[starts[c]]` on."""
     seen, taken = np.zeros_like(counts), np.zeros_like(counts)
     for at in range(len(labels)):
         label = labels[at]

@@ -9,8 +9,8 @@ from datamodules.imaging.augment.effects import rotations
 from datamodules.imaging.augment.geometric import RandomCrop
 from datamodules.imaging.augment.plan import Plan, Warp
 from datamodules.imaging.source import ImageSource
-from datamodules.segmentation.samples.foreground import Foreground, Ints
-from datamodules.segmentation.samples.patches import pictures_of
+from datamodules.segmentation.samples.foreground import Foreground
+from datamodules.segmentation.samples.patches import Ints, pictures_of
 
 
 @dataclass(frozen=True, kw_only=True)

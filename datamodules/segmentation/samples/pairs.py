@@ -29,7 +29,7 @@ _SAMPLED_SIDE = 1024
 
 
 class Masked(FileSource):
-    """Whole pictures or volumes, whose sizes and labels can be had without their pixels."""
+    """A source of whole pictures or volumes that can also give a record's size or mask alone."""
 
     @abstractmethod
     def shape(self, record: int) -> tuple[int, ...]:

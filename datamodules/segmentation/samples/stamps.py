@@ -9,7 +9,7 @@ from datamodules.errors import reading
 
 
 class Stamps:
-    """What some files are now. The storage itself watches remote files, and the members of archives."""
+    """The sizes and times of local files at setup. The storage itself watches remote files and archives' members."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._stamps: dict[str, Stamp] = {}

@@ -26,9 +26,8 @@ from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import Box, ImageSource, Pixels, Record
 from datamodules.segmentation.samples.foreground import Foreground
 from datamodules.segmentation.samples.labels import VOID
-from datamodules.segmentation.samples.patches import Patches
+from datamodules.segmentation.samples.patches import Ints, Patches
 
-Ints = NDArray[np.int64]
 Intensity = Literal["standardise"] | tuple[float, float]
 """Standardise each volume, or take this much from its values and divide them by so much."""
 _GAIN = (0.9, 1.1)
@@ -150,7 +149,7 @@ class VolumeJob(TransferJob):
         if not batcher.cached:
             for row in range(rows.start, rows.stop):
                 self._fill_from(row, records.item(row), self.source.read(records.item(row)))
-        elif not all(map(batcher.has_studied, records[rows].tolist())):
+        elif not all(map(batcher.has_scanned, records[rows].tolist())):
             for group in batcher.reader.groups(self.indices[rows], rows.start, hold_all=True):
                 for offset, record in group.held.items():
                     self._fill_from(row := group.rows.start + offset, records.item(row), record)
@@ -169,7 +168,7 @@ class VolumeJob(TransferJob):
     def _fill_from(self, row: int, record: int, stored: Record) -> None:
         """From a whole record, of which a lazy one reads the patch alone."""
         shape = self._require_size(row, record, stored.image.shape)
-        self.batcher.study(record, stored)
+        self.batcher.scan(record, stored)
         corner = self._corner(row, record)
         start, stop = np.maximum(corner, 0), np.minimum(corner + self._window, shape)
         parts = [
@@ -263,13 +262,13 @@ class VolumeBatcher(CachingBatcher):
         self.dali = Runner(normalising_graph, options.workers, self.transfer) if dali else None
         self.statistics: dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]] = {}
 
-    def has_studied(self, record: int) -> bool:
+    def has_scanned(self, record: int) -> bool:
         cutting = self.cutting
         has_statistics = cutting.intensity != "standardise" or record in self.statistics
         return has_statistics and (cutting.foreground is None or record in cutting.foreground)
 
-    def study(self, record: int, stored: Record) -> None:
-        """Note what a patch needs to know of its whole volume. That is read once, and not for every patch."""
+    def scan(self, record: int, stored: Record) -> None:
+        """Keep a volume's mean, deviation and foreground points, so that later patches need not read all of it."""
         cutting = self.cutting
         if cutting.intensity == "standardise" and record not in self.statistics:
             self.statistics[record] = _statistics(whole(stored.image))

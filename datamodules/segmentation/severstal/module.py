@@ -137,7 +137,7 @@ class SeverstalDataModule(SegmentationDataModule):
 
     @property
     def val_roots(self) -> list[Path]:
-        """None if they are the same download as `data_dir`, as in ModelZoo's params. That is divided as usual."""
+        """Empty if `val_data_dir` is the same download as `data_dir`, as in ModelZoo's params. It is split as usual."""
 
         def tables(roots: list[Path]) -> set[int]:
             listings = (Listing(Root(root)) for root in roots)

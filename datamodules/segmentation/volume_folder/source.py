@@ -14,8 +14,9 @@ from datamodules.imaging.render.resize import whole
 from datamodules.imaging.source import Pixels, Record
 from datamodules.segmentation.samples.labels import CANNOT_MARK_VOID, Labeling
 from datamodules.segmentation.samples.pairs import Masked, Row, nearest, rescaled
+from datamodules.segmentation.samples.patches import Ints
 from datamodules.segmentation.samples.stamps import Stamps
-from datamodules.segmentation.samples.volumes import Ints, LazyVolume
+from datamodules.segmentation.samples.volumes import LazyVolume
 from datamodules.segmentation.volume_folder.formats import VolumeFile, open_volume
 
 _SLAB_VOXELS = 1 << 22
