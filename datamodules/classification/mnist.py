@@ -16,6 +16,7 @@ from datamodules.core.manifest.listing import name_of, parent_of
 from datamodules.core.schema import Share, datamodule
 from datamodules.core.source import Split
 from datamodules.core.storage import storage
+from datamodules.core.storage.compression import decompressing
 from datamodules.errors import DataError, reading
 from datamodules.imaging.augment.fields import Size, changed
 from datamodules.imaging.decode.bands import PixelFormat
@@ -30,8 +31,7 @@ _NAME = re.compile(r"(train|t10k)-(images[-.]idx3|labels[-.]idx1)-ubyte(\.gz)?")
 def _read_idx(path: Path, axes: int, limit: int) -> Pixels:
     """An IDX file of unsigned bytes: two zeros, the type, the number of axes, their sizes, and the values."""
     with reading(path), storage.open(path) as stored:
-        is_packed = storage.read(path, 0, 2) == b"\x1f\x8b"  # Browsers unpack it and keep the name.
-        file = gzip.GzipFile(fileobj=stored) if is_packed else stored
+        file = decompressing(stored)
         if file.read(4) != bytes([0, 0, 8, axes]):
             raise DataError(f"{path} is not an IDX file of bytes with {axes} axes.")
         if (size := math.prod(shape := struct.unpack(f">{axes}I", file.read(4 * axes)))) > limit:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.storage import storage
+from datamodules.core.storage.compression import decompressing
 from datamodules.errors import DataError, reading
 
 _TYPES = {0x1E3D4C51: "<f4", 0x1E3D4C53: "<f8", 0x1E3D4C54: "<i4", 0x1E3D4C55: "u1", 0x1E3D4C56: "<i2"}
@@ -23,13 +24,13 @@ _MOST_AXES = 8
 _CHUNK = 1 << 24
 
 
-def _integers(file: IO[bytes] | gzip.GzipFile, count: int, path: Path) -> tuple[int, ...]:
+def _integers(file: IO[bytes], count: int, path: Path) -> tuple[int, ...]:
     if len(data := file.read(4 * count)) < 4 * count:
         raise DataError(f"{path} is too short: it ends inside its header. Download it again.")
     return struct.unpack(f"<{count}i", data)
 
 
-def _header(file: IO[bytes] | gzip.GzipFile, path: Path, limit: int) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _header(file: IO[bytes], path: Path, limit: int) -> tuple[np.dtype[Any], tuple[int, ...]]:
     magic, axes = _integers(file, 2, path)
     if magic == _PACKED:
         raise DataError(f"{path} is a packed matrix, which smallNORB does not use and we do not read.")
@@ -46,10 +47,10 @@ def _header(file: IO[bytes] | gzip.GzipFile, path: Path, limit: int) -> tuple[np
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes] | gzip.GzipFile]]:
-    """The file, and its content. Browsers unpack downloads and keep their names, so the name decides nothing."""
+def _opened(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The file, and its content."""
     with reading(path), storage.open(path) as raw:
-        yield raw, gzip.GzipFile(fileobj=raw) if storage.read(path, 0, 2) == b"\x1f\x8b" else raw
+        yield raw, decompressing(raw)
 
 
 def matrix_header(path: Path, limit: int) -> tuple[np.dtype[Any], tuple[int, ...]]:

@@ -106,8 +106,7 @@ class TokenDataModule(DataModule):
         ]
 
     def store_options(self, max_read_bytes: int) -> StoreOptions:
-        size = int(self.cache_size) if isinstance(self.cache_size, int) else None
-        cache = CacheSettings.outside([*self.roots, *self.val_roots], self.cache_dir, size)
+        cache = CacheSettings.outside([*self.roots, *self.val_roots], self.cache_dir, self.cache_bytes)
         cache = cache or CacheSettings(Path("~/.cache").expanduser(), size)
         return StoreOptions(cache, self.on_error == "skip", max_read_bytes)
 

@@ -42,8 +42,9 @@ class SavedSplits:
     stems: Sequence[int] = ()
     """Hashes of those records' bare file names, which they keep if they are moved or converted."""
     fingerprint: str = ""
-    """Under version 1 of the rules, which cannot follow a change of the data: the training source's.
-    A chat module keeps its template's date here."""
+    """Under version 1 of the rules, which cannot follow a change of the data: the training source's."""
+    date: str = ""
+    """The day on which the run began, for a chat template that prints it."""
 
     def to_state(self) -> dict[str, Any]:
         return asdict(self) | {"roots": list(self.roots), "probes": list(self.probes), "stems": list(self.stems)}

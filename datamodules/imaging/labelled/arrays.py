@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 from datamodules.core.manifest import Manifest
 from datamodules.core.manifest.strings import Strings
 from datamodules.core.schema import datamodule
-from datamodules.core.source import Split
+from datamodules.core.source import LABELLED_SPLITS, Split
 from datamodules.errors import ConfigError, DataError, NoLabelsError
 from datamodules.imaging.decode.bands import PixelFormat
 from datamodules.imaging.depth import Depth
@@ -20,7 +20,6 @@ from datamodules.imaging.labelled.bands import BandsDataModule
 from datamodules.imaging.labelled.classes import UNLABELLED
 from datamodules.imaging.source import ImageSource, Record
 
-_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 _FOR_DATA_DIR = ("exclude", "table", "max_side")
 _FOR_ANY_FILES = ("storage_options", "max_pixels", "full_resolution", "hw_decoder_load")
 
@@ -92,7 +91,7 @@ class ArrayDataModule(BandsDataModule):
             raise ConfigError("Set data_dir to a folder of images, or train to the images themselves.")
         if self.train is not None and (self.data_dir is not None or self.val_data_dir is not None):
             raise ConfigError("Set train, or data_dir and val_data_dir, not both.")
-        given = (source for split in _SPLITS if (source := getattr(self, split)) is not None)
+        given = (source for split in LABELLED_SPLITS if (source := getattr(self, split)) is not None)
         if self.needs_labels and any((source.labels == UNLABELLED).any() for source in given):
             raise ConfigError("The samples have no targets. Give (image, class index) pairs, or (images, labels).")
         unused = _FOR_DATA_DIR if getattr(self, "predict_dir", None) else (*_FOR_DATA_DIR, *_FOR_ANY_FILES)
@@ -125,12 +124,12 @@ class ArrayDataModule(BandsDataModule):
         return depth
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _indexed(value) if name in _SPLITS else value)
+        super().__setattr__(name, _indexed(value) if name in LABELLED_SPLITS else value)
 
     def build_manifest(self) -> Manifest:
         if self.train is None:
             return super().build_manifest()
-        given = {split: source for split in _SPLITS if (source := getattr(self, split)) is not None}
+        given = {split: source for split in LABELLED_SPLITS if (source := getattr(self, split)) is not None}
         if "val" in given and (self.val_fraction or self.folds):
             raise ConfigError(f"Set val or {'folds' if self.folds else 'val_fraction'}, not both.")
         parts, names = [], given["train"].classes

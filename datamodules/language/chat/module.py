@@ -129,10 +129,10 @@ class ChatDataModule(RowDataModule):
         if not any(map(prints_date, self._templates().values())):
             return ""
         saved = self.split_policy.saved
-        return (saved and saved.fingerprint) or self.remember("date", lambda: date.today().isoformat())
+        return (saved and saved.date) or self.remember("date", lambda: date.today().isoformat())
 
     def own_saved_splits(self) -> SavedSplits:
-        return replace(super().own_saved_splits(), fingerprint=self._date())
+        return replace(super().own_saved_splits(), date=self._date())
 
     # Rows.
 

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from datamodules.core.hdf5.stamps import Stamp
+from datamodules.core.npy import read_npy_header
 from datamodules.core.order.samplers import Indices
 from datamodules.core.storage import storage
 from datamodules.errors import ConfigError, DataError, reading
@@ -69,10 +70,7 @@ def _header(path: Path) -> Contents | None:
 def _npy_header(path: Path) -> Contents:
     """Rows of tokens follow one another as a stream does. Three axes are samples, as in HDF5."""
     with storage.open(path) as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, by_column, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-            file
-        )
+        shape, by_column, dtype = read_npy_header(file)
         if dtype.kind not in "iu" or not dtype.isnative or by_column or not 1 <= len(shape) <= 3 or 0 in shape[1:]:
             raise DataError(
                 f"{path} holds {dtype.str} {shape}{' in Fortran order' * by_column}. Save token ids as a C-ordered "

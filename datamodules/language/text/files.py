@@ -1,13 +1,7 @@
 """Which of a folder's files are text to train on, and reading their documents."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
-import re
-import sys
-import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,26 +11,14 @@ from datamodules.core.manifest import Listing
 from datamodules.core.manifest.kinds import COMPRESSED, TABLES, ending_of, first_bytes, is_never_data, stem_of
 from datamodules.core.manifest.listing import name_of
 from datamodules.core.storage import storage
+from datamodules.core.storage.compression import DAMAGE, opener_for
 from datamodules.errors import DataError
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 BLOCK = 1 << 16
 """Characters of a long document that are handled at once."""
 RECORD_ENDINGS = (".jsonl", ".ndjson", ".json")
 PLAIN_ENDINGS = (".txt", ".text", ".md")
 TABLE_ENDINGS = (".parquet", ".arrow")
-_LONG_WINDOWS = {int(zstd.DecompressionParameter.window_log_max): 31}  # As `zstd --long=31` writes.
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\0": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.open(file, options=_LONG_WINDOWS),
-}
-"""By a file's first bytes."""
 _DOCUMENTS = (".pdf", ".doc", ".docx", ".epub", ".warc", ".wet")
 
 
@@ -94,13 +76,13 @@ def open_text(path: Path, advance: Callable[[int], Any] = lambda _: None, errors
         with storage.open(path, buffering=0) as raw:
             stored: Any = io.BufferedReader(_Counted(raw, advance), BLOCK)
             start = stored.peek(16)
-            unpack = next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, start)), None)
+            unpack = opener_for(start)
             if unpack is None and start and path.suffix.lower() in COMPRESSED:
                 raise DataError(f"Cannot read {path}: it is not compressed with gzip, bzip2, xz or zstd. Unpack it.")
             yield io.TextIOWrapper(unpack(stored) if unpack else stored, "utf-8-sig", errors)
     except UnicodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except DAMAGE as error:
         if isinstance(error, DataError):
             raise
         raise DataError(f"Cannot read {path}: {error}") from None

@@ -17,7 +17,7 @@ from datamodules.core.manifest.named_files import add_named_files
 from datamodules.core.manifest.roots import existing
 from datamodules.core.order.rng import key
 from datamodules.core.schema import Count, datamodule
-from datamodules.core.source import Split
+from datamodules.core.source import LABELLED_SPLITS, Split
 from datamodules.core.splits import version1
 from datamodules.core.splits.names import split_named
 from datamodules.core.splits.saved import SavedSplits, packed, probes_of
@@ -35,7 +35,6 @@ from datamodules.language.text.rows import Rows, read_rows
 
 _PROBED_ROWS = 1000
 _NOT_PASSED = {"cache_dir", "path", "revision", "split", "streaming", "token", "trust_remote_code"}
-_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class RowSplits(NamedTuple):
@@ -140,7 +139,7 @@ class RowDataModule(TokenisingDataModule):
         raise_first(splits.faults("train") or splits.faults("val"))
         if self.val_split and not len(splits.rows("val")):
             raise ConfigError(f"val_split is '{self.val_split}', but {self.roots[0]} has no validation files.")
-        names = _SPLITS if splits.has("test") and not splits.faults("test") else _SPLITS[:2]
+        names = LABELLED_SPLITS if splits.has("test") and not splits.faults("test") else LABELLED_SPLITS[:2]
 
         def read(path: Path, progress: Reading) -> Iterator[Item]:
             return self.row_items(encoder, islice(self._file_rows(path, progress), progress.most_rows), progress)
@@ -187,7 +186,7 @@ class RowDataModule(TokenisingDataModule):
         version = key(storage.version(files), *files) if files else key(*map(hub.version_of, loaded().values()))
         return {
             split: [Input(f"the {split} split of {dataset}", split, repr(dataset), version, 0, partial(read, split))]
-            for split in _SPLITS
+            for split in LABELLED_SPLITS
         }
 
     def rows_for(self, split: Split) -> list[Split]:
@@ -219,8 +218,10 @@ class RowDataModule(TokenisingDataModule):
                 inputs = {"train": list(first), "val": inputs["val"]}
             everything = list(chain(*inputs.values()))
             text = tokenise(everything, encoder, options, self.opening())
-        split_of = np.repeat([_SPLITS.index(split) for split in inputs], list(map(len, inputs.values())))[text.owners()]
-        rows = {split: np.flatnonzero(split_of == number) for number, split in enumerate(_SPLITS)}
+        split_of = np.repeat([LABELLED_SPLITS.index(split) for split in inputs], list(map(len, inputs.values())))[
+            text.owners()
+        ]
+        rows = {split: np.flatnonzero(split_of == number) for number, split in enumerate(LABELLED_SPLITS)}
         # A long row has several pieces in the table, and the first has its hash.
         table, training = text.table(), rows["train"]
         opens = (np.diff(table[training, 1], prepend=-1) != 0) | (np.diff(text.owners()[training], prepend=-1) != 0)

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.core.npy import read_npy_header
 from datamodules.core.storage import storage
 from datamodules.errors import reading
 from datamodules.imaging.decode.decoder import Decoder, MaskHeader, Outline
 from datamodules.imaging.source import Lazy, Pixels
 from datamodules.segmentation.samples.labels import PLAIN
-from datamodules.segmentation.samples.npy import read_npy_header
 
 NPY = ".npy"
 

@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from datamodules.core.npy import read_npy_header
 from datamodules.core.storage import storage
 from datamodules.errors import DataError, MissingDependencyError, reading
 from datamodules.imaging.source import Pixels
-from datamodules.segmentation.samples.npy import read_npy_header
 
 ENDINGS = (".nii", ".nii.gz", ".npy")
 _GZIP, _NPY = b"\x1f\x8b", b"\x93NUMPY"

@@ -1,9 +1,6 @@
 """Scanning a tar. `tarfile` takes several times as long for each member, and a dataset has millions."""
 
-import bz2
-import gzip
 import json
-import lzma
 import os
 import posixpath
 import zlib
@@ -11,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from datamodules.core.storage.compression import DAMAGE, decompressing, opener_for
 from datamodules.core.storage.containers.members import (
     MOST_GAP,
     PLAIN,
@@ -165,17 +163,15 @@ def _decompressing(span: Span) -> Iterator[Any]:
         span.progress(length)
         return span.read(start, length)
 
-    start, file = span.read(0, 6), span._replace(read=read).open().buffered(_CHUNK)
-    openers: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
     try:
-        yield next((opener(file) for magic, opener in openers.items() if start.startswith(magic)), file)
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        yield decompressing(span._replace(read=read).open().buffered(_CHUNK))
+    except DAMAGE as error:
         raise ValueError(f"it is damaged or cut short ({error})") from None
 
 
 def is_compressed(span: Span) -> bool:
     start = span.read(0, _BLOCK)
-    return start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) and not _is_header(start)
+    return opener_for(start) is not None and not _is_header(start)
 
 
 def decompressed(span: Span) -> Iterator[bytes]:
