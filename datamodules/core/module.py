@@ -238,7 +238,7 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
     def show(self, split: Split = "train", count: int = 8, epoch: int = 0) -> "Figure":
         """Draw the first `count` samples of an epoch, as the model gets them."""
         sizes = {"batch_size": count, "global_batch_size": None, "val_batch_size": count, "drop_last": False}
-        snapshot = self.snapshot(for_loading=True, use_worker_cache=False, num_workers=0, **sizes)
+        snapshot = self.snapshot(for_loading=True, use_worker_cache=False, num_workers=0, partitions=None, **sizes)
         if split == "train":
             (training := TrainingLoader(snapshot.loader_spec(split))).set_epoch(epoch)
         loader = training if split == "train" else Loader(snapshot.loader_spec(split))

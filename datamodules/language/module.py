@@ -107,7 +107,7 @@ class TokenDataModule(DataModule):
 
     def store_options(self, max_read_bytes: int) -> StoreOptions:
         cache = CacheSettings.outside([*self.roots, *self.val_roots], self.cache_dir, self.cache_bytes)
-        cache = cache or CacheSettings(Path("~/.cache").expanduser(), size)
+        cache = cache or CacheSettings(Path("~/.cache").expanduser(), self.cache_bytes)
         return StoreOptions(cache, self.on_error == "skip", max_read_bytes)
 
     @property

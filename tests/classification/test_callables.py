@@ -113,6 +113,7 @@ def test_an_augmentation_that_the_transform_would_drop_is_refused_unless_it_is_a
     (module := create(rotation=10)).transform = own
     with pytest.raises(ConfigError, match="remove rotation"):
         module.train_dataloader()
+    assert len(create(transform=own, hflip_prob=0).train_dataloader())
     for name in ("imagenet_sota", "byol", "dino", "simclr_overhead"):
         assert len(create(name, transform=own).train_dataloader())
 

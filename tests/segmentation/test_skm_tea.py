@@ -63,6 +63,11 @@ def test_the_lowest_tissue_wins_and_slices_run_left_to_right(tmp_path, aggregate
     assert np.array_equal(everything(dm)[0][1, 0], echoes[0])
 
 
+def test_the_release_may_lie_below_the_folders_that_an_archive_adds(tmp_path):
+    write(tmp_path / "skm-tea/v1-release")
+    assert len(module("skm_tea", tmp_path).source("train")) == 2
+
+
 def test_unequal_depths_are_padded_or_resized(tmp_path):
     (echoes, seg), _ = write(tmp_path, (4, 6))
     image, target = everything(module("skm_tea", tmp_path, batch_size=2))

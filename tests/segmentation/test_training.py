@@ -148,6 +148,17 @@ def test_one_channel_may_be_a_probability_and_other_widths_are_refused(tmp_path)
         predict(dm, tmp_path / "out", Reads(5, logits=True))
 
 
+def test_one_channel_of_logits_is_never_taken_for_probabilities_in_some_batches(tmp_path):
+    dm = folder_of(tmp_path, [noise(6, 9, top=2)] * 2, val_batch_size=1)
+    (model := Reads(2)).predict_step = lambda batch: torch.full((1, 1, 6, 9), next(logits))
+    logits = iter([-3.0, 0.25])
+    predict(dm, tmp_path / "out", model)
+    assert [np.unique(Image.open(tmp_path / f"out/{name}.png")).tolist() for name in "01"] == [[0], [1]]
+    logits = iter([0.25, -3.0])
+    with pytest.raises(ConfigError, match="Return their sigmoid"):
+        predict(dm, tmp_path / "again", model)
+
+
 def test_images_with_one_stem_each_get_a_prediction(tmp_path):
     for name in ("a.jpg", "a.png", "b.jpg"):
         save(tmp_path / "new" / name, noise(8, 8, 3))

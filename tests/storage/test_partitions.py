@@ -65,3 +65,8 @@ def test_resuming_on_other_ranks(tmp_path):
             len(loader(0, ranks, **fields))
     with pytest.raises(ConfigError, match="Cannot resume exactly"):
         loader(0, 1, partitions=4).load_state_dict(states[1])
+
+
+def test_show_draws_any_number_of_samples(tmp_path):
+    module = images(write(tmp_path / "d", class_files(12, ("train",))), partitions=3, batch_size=3, val_fraction=0)
+    assert sum(len(axes.images) for axes in module.show(count=4).axes) == 4

@@ -202,7 +202,7 @@ def test_memory_does_not_grow_with_epochs_11(tmp_path, server):
 def test_secrets_in_a_mixture_are_used_but_not_kept(tmp_path, server):
     for name in "ab":
         write_h5(tmp_path / f"bucket/{name}.h5", make_samples(8, first=100 * (name == "b")))
-    server.fault = lambda _, request: 403 if request.path.endswith(".h5") else None  # Without its signature.
+    server.fault = lambda _, request: None if request.path.endswith("=hunter2") else 403  # Also for sidecars.
     mixture = [{"data_dir": f"{server.url}/bucket/{name}.h5?signature=hunter2", "weight": 1} for name in "ab"]
     module = plain("gpt_hdf5", mixture=mixture)
     assert len(numbers(loader := module.train_dataloader())) == 16

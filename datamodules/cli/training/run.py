@@ -98,7 +98,8 @@ def _build_model(config: Config, data: Any, settings: Tree, folder: RunFolder) -
         _say(f"Weights:     from {config['init_from']}" + f", except {listed(new, 4)}" * bool(new))
     if isinstance(data, DataModule):
         data.use_defaults(defaults := getattr(model, "data_defaults", {}))
-        settings["data"] |= {key: primitive(value) for key, value in data.settings().items() if key in defaults}
+        used = data.settings() | data.found_settings()
+        settings["data"] |= {key: primitive(value) for key, value in used.items() if key in defaults}
     return model
 
 

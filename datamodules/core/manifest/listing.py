@@ -229,12 +229,15 @@ class Listing:
         return None if (found := name if name in entries else next(alike, None)) is None else joined(folder, found)
 
     def locate(self, folder: str, name: str, remedy: str) -> str:
-        """`child`, or the same one folder down, where archives tend to unpack it. Otherwise an error."""
+        """`child`, or the same one folder down, past any lone folders that archives add. Otherwise an error."""
         if self.is_file:
             raise DataError(f"{self.root} is a file. Unpack it, and give the folder.")
-        if found := self.child(folder, name):
+        top = folder
+        while not (found := self.child(top, name)) and len(folders := self.subfolders(top)) == 1:
+            top = joined(top, folders[0])
+        if found:
             return found
-        deeper = [found for inner in self.subfolders(folder) if (found := self.child(joined(folder, inner), name))]
+        deeper = [found for inner in folders if (found := self.child(joined(top, inner), name))]
         if len(deeper) > 1:
             first, second = map(self.location, deeper[:2])
             raise DataError(f"Both {first} and {second} exist. Set data_dir to the folder that holds the right one.")

@@ -59,6 +59,12 @@ def secrets_of(url: str) -> tuple[str, str]:
     return "", ""
 
 
+def is_beside_signed(url: str) -> bool:
+    """Whether a URL has no signature, though one in its folder has. A store refuses to say if it exists."""
+    folders = tuple(f"{given.rpartition('/')[0]}/" for given, (_, query) in URL_SECRETS.items() if query)
+    return url.startswith(folders) and not secrets_of(url)[1]
+
+
 def as_path(location: str) -> Path:
     return Url(location) if is_url(location) else Path(location)
 

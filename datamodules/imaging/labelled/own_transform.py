@@ -59,7 +59,8 @@ class OwnTransformDataModule(WhiteLevelDataModule):
     def loader_spec(self, split: Split) -> LoaderSpec:
         """Refuses to train without an augmentation that the user has asked for."""
         replaced = self.replaced_fields().get("transform", ()) if split == "train" else ()
-        if idle := [name for name in replaced if name in self._chosen and not self._has_stock_value(name)]:
+        asked = (name for name in replaced if name in self._chosen and vars(self)[name])  # 0 or None turns a step off.
+        if idle := [name for name in asked if not self._has_stock_value(name)]:
             raise ConfigError(
                 f"transform replaces the module's augmentation. Do those steps in it, and remove {', '.join(idle)}."
             )

@@ -53,7 +53,7 @@ class MaskWriter(PredictionWriter):
         super().__init__(spec, folder)
         self._count, self._stitcher, self._save = classes, stitcher, save
         self._dtype = np.uint8 if classes <= VOID else np.uint16
-        self._alone, self._indices = True, list[int]()
+        self._alone, self._indices, self._likeliest = True, list[int](), _Likeliest()
 
     def _delivered(self, trainer: Trainer) -> Iterator[list[int]]:
         self._alone = trainer.world_size == 1
@@ -76,7 +76,7 @@ class MaskWriter(PredictionWriter):
                 raise ConfigError("predict_step gave class scores that are NaN.")
             if self._stitcher.overlaps and outputs.shape[2:] == image.shape[2:]:
                 return outputs.detach().float().cpu().numpy()
-            outputs = _likeliest(outputs)
+            outputs = self._likeliest(outputs)
         if not isinstance(outputs, torch.Tensor) or list(outputs.shape) != shape or outputs.is_floating_point():
             raise ConfigError(f"predict_step must return class indices of shape {shape}, or logits with a class axis.")
         labels = outputs.cpu().numpy()
@@ -91,7 +91,7 @@ class MaskWriter(PredictionWriter):
         wide = result.astype(np.int32) if result.dtype == np.uint16 else result  # torch can do little with uint16.
         if (done := self._stitcher.place(index, torch.from_numpy(wide))) is None:
             return None
-        labels = _likeliest(done[1][None])[0] if done[1].is_floating_point() else done[1]
+        labels = self._likeliest(done[1][None])[0] if done[1].is_floating_point() else done[1]
         return done[0], _packed(labels.numpy().astype(self._dtype))
 
     def write(self, results: dict[int, Any]) -> None:
@@ -103,12 +103,27 @@ class MaskWriter(PredictionWriter):
         self._save(self.folder, ((names[at], pictures.as_stored(at, _unpacked(labels))) for at, labels in done))
 
 
-def _likeliest(scores: torch.Tensor) -> torch.Tensor:
-    """From logits or probabilities: one for each class or, with two classes, one for the foreground."""
-    if scores.shape[1] > 1:
-        return scores.argmax(dim=1)
-    are_probabilities = bool(((scores >= 0) & (scores <= 1 + _ROUNDING)).all())
-    return scores[:, 0] > (0.5 if are_probabilities else 0)
+class _Likeliest:
+    """Classes from logits or probabilities: one for each class or, with two classes, one for the foreground.
+
+    A single channel holds probabilities until any value, in any batch, lies outside 0 to 1.
+    """
+
+    def __init__(self) -> None:
+        self._are_logits, self._depended_on_it = False, False
+
+    def __call__(self, scores: torch.Tensor) -> torch.Tensor:
+        if scores.shape[1] > 1:
+            return scores.argmax(dim=1)
+        self._are_logits |= bool(((scores < 0) | (scores > 1 + _ROUNDING)).any())
+        if not self._are_logits:
+            self._depended_on_it |= bool(((scores > 0) & (scores <= 0.5)).any())
+        elif self._depended_on_it:
+            raise ConfigError(
+                "predict_step gave one channel of logits, but its first ones all lay between 0 and 1, and were taken "
+                "for probabilities. Return their sigmoid, or class indices."
+            )
+        return scores[:, 0] > (0 if self._are_logits else 0.5)
 
 
 def new_file(folder: Path, name: str) -> Path:

@@ -21,7 +21,7 @@ from datamodules.core.storage.clients.base import (
     ReplacedError,
     TransientError,
 )
-from datamodules.core.storage.urls import secrets_of
+from datamodules.core.storage.urls import is_beside_signed, secrets_of
 from datamodules.errors import ConfigError
 
 UNKNOWN = Entry(-1, 0, "")
@@ -77,7 +77,8 @@ class WebClient(Client):
         try:
             response = self._pool.urlopen("GET", url, headers=headers, preload_content=False, decode_content=False)
             try:
-                if (status := response.status) in (404, 410):
+                status = response.status
+                if status in (404, 410) or (status == 403 and is_beside_signed(f"{self._origin}/{key}")):
                     raise FileNotFoundError
                 if status >= 300 and status != 416:
                     is_transient = status >= 500 or status in (408, 429)
