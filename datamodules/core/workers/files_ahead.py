@@ -1,7 +1,7 @@
 """Fetching the files of coming steps, where each read has to wait: behind a URL, or on a network or spinning disk."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, runtime_checkable
@@ -16,8 +16,10 @@ from datamodules.core.storage.access import access_to
 from datamodules.core.storage.held import Held, Wanted
 from datamodules.errors import DataModulesError
 
-_SAMPLES_AHEAD, _STEPS_BETWEEN_LOOKS, _FILES_LOOKED_AT = 1024, 64, 3
+_SAMPLES_AHEAD, _STEPS_BETWEEN_LOOKS = 1024, 64
 _SLOW_SECONDS = 1e-3
+# The first of these counts to be reached decides. While every core is busy, a third of quick reads seem slow.
+_SLOW_FILES, _QUICK_FILES = 13, 4
 
 
 @runtime_checkable
@@ -56,7 +58,7 @@ class FilesAhead:
         self._fetches = not only_caches or (self._is_remote and access_to(self._first).keeps_bytes)
         self._near = np.zeros(source.record_count if self._is_remote else 0, np.bool_)
         """The records whose bytes are known to be in this node's cache."""
-        self._is_slow, self._steps_to_look = self._is_remote, 0
+        self._is_slow, self._steps_to_look, self._waited = self._is_remote, 0, Counter[bool]()
 
     def records(self, step: Step) -> list[int]:
         """Those of a step that should be fetched early."""
@@ -71,10 +73,19 @@ class FilesAhead:
         if len(records) and not self._only_caches:
             records = self._batcher.uncached(records)
         if looks:
-            paths = [self._source.files(record)[0] for record in records[:_FILES_LOOKED_AT].tolist()]
-            self._is_slow = all(map(_has_to_wait, paths)) if paths else self._is_slow
-            self._steps_to_look = _STEPS_BETWEEN_LOOKS * (16 if self._is_slow else 1)
+            self._look(records.tolist())
         return list(records.tolist()) if self._is_slow else []
+
+    def _look(self, records: list[int]) -> None:
+        """Time reads of local files. With too few to decide, the next step goes on."""
+        for record in records:
+            self._waited[_has_to_wait(self._source.files(record)[0])] += 1
+            if self._waited[True] == _SLOW_FILES or self._waited[False] == _QUICK_FILES:
+                self._is_slow = self._waited[True] == _SLOW_FILES
+                self._waited.clear()
+                break
+        if not (records and self._waited):
+            self._steps_to_look = _STEPS_BETWEEN_LOOKS * (16 if self._is_slow else 1)
 
     def steps(self, steps: Iterator[Step], in_progress: int) -> "StepsAhead":
         return StepsAhead(self, steps, in_progress, min(_SAMPLES_AHEAD, len(self._source) // 2))
