@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.core.order.rng import Draws
+from datamodules.core.runtime.jit import brief
 from datamodules.imaging.augment.plan import Plan
 
 Shape = tuple[int, int]
 Range = tuple[float, float]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 _TRIES_AT_ONCE, _TRIES = 10, 100
 
 
@@ -43,6 +46,24 @@ class CenterCrop:
         plan.crop(np.where(spare < 0, np.ceil(spare), np.rint(spare)), self.shape)
 
 
+@brief
+def _try_boxes(shapes: Ints, areas: Floats, ratios: Floats, area: Floats, ratio: Floats, boxes: Ints) -> bool:
+    """Give each picture whose box is still 0 the first of its random tries that fits. True if all then have one."""
+    low, high, complete = math.log(ratio[0]), math.log(ratio[1]), True
+    for row in range(len(shapes)):
+        height, width = shapes[row, 0], shapes[row, 1]
+        for attempt in range(areas.shape[1]):
+            if boxes[row, 0]:
+                break
+            side = math.sqrt(height * width * (area[0] + (area[1] - area[0]) * areas[row, attempt]))
+            stretch = math.exp(0.5 * low + 0.5 * (high - low) * ratios[row, attempt])
+            tall, wide = np.rint(side / stretch), np.rint(side * stretch)
+            if tall <= height and wide <= width:
+                boxes[row, 0], boxes[row, 1] = max(tall, 1), max(wide, 1)
+        complete &= boxes[row, 0] > 0
+    return complete
+
+
 @dataclass(frozen=True)
 class RandomResizedCrop:
     """A box with a share `area` of the picture and a width-to-height `ratio`, resized to `shape` (Szegedy 2015)."""
@@ -52,26 +73,16 @@ class RandomResizedCrop:
     ratio: Range = (3 / 4, 4 / 3)
 
     def __call__(self, plan: Plan, draws: Draws) -> None:
-        place, height, width = draws.units(2), plan.shape[:, :1], plan.shape[:, 1:]
-        # Where no try fits, the largest box whose ratio is in range.
-        ratio = np.minimum(np.maximum(width / height, self.ratio[0]), self.ratio[1])
-        box = np.minimum(np.rint(np.concatenate([width / ratio, height * ratio], axis=1)), plan.shape)
-        low, high = map(math.log, self.ratio)
-        waiting, rows = np.ones(len(plan), np.bool_), np.arange(len(plan))
+        place, size = draws.units(2), np.zeros_like(plan.shape)
+        area, ratio = np.array((self.area, self.ratio), np.float64)
         for _ in range(_TRIES // _TRIES_AT_ONCE):
-            side = np.sqrt(
-                height * width * (self.area[0] + (self.area[1] - self.area[0]) * draws.units(_TRIES_AT_ONCE))
-            )
-            stretch = np.exp(0.5 * low + 0.5 * (high - low) * draws.units(_TRIES_AT_ONCE))
-            heights, widths = np.rint(side / stretch), np.rint(side * stretch)
-            fits = (heights <= height) & (widths <= width)
-            first = fits.argmax(axis=1)
-            found = waiting & fits[rows, first]
-            box[found, 0], box[found, 1] = heights[found, first[found]], widths[found, first[found]]
-            waiting &= ~found
-            if not waiting.any():
+            if _try_boxes(plan.shape, draws.units(_TRIES_AT_ONCE), draws.units(_TRIES_AT_ONCE), area, ratio, size):
                 break
-        size = np.maximum(box, 1).astype(np.int64)
+        else:  # Where no try fits, the largest box whose ratio is in range.
+            height, width = plan.shape[:, :1], plan.shape[:, 1:]
+            nearest = np.clip(width / height, *self.ratio)
+            largest = np.clip(np.rint(np.concatenate([width / nearest, height * nearest], axis=1)), 1, plan.shape)
+            size = np.where(size == 0, largest.astype(np.int64), size)
         plan.crop(place * (plan.shape - size + 1), size)
         plan.resize(self.shape)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from datamodules.core.runtime.jit import brief
+
 # Columns of `Plan.geometry`. Each of the first five names a (vertical, horizontal) pair.
 ORIGIN, EXTENT, SCALED, OFFSET, FLIP, TRANSPOSE, CUBIC = 0, 2, 4, 6, 8, 10, 11
 LUMA = np.array([0.299, 0.587, 0.114])
@@ -108,6 +110,20 @@ def grey_weights(channels: int) -> NDArray[np.float64]:
     return LUMA if channels == 3 else np.full(channels, 1 / channels)
 
 
+@brief
+def _shrink_boxes(geometry: NDArray[np.int64], shapes: NDArray[np.int64]) -> None:
+    """Along an axis that is not resized, cut each box to its window, so that no more than needed is decoded."""
+    for row in range(len(geometry)):
+        plan = geometry[row]
+        for axis in range(2):
+            offset, scaled = plan[OFFSET + axis], plan[SCALED + axis]
+            if scaled == plan[EXTENT + axis]:
+                start = min(max(offset, 0), scaled - 1)
+                plan[ORIGIN + axis] += start
+                plan[OFFSET + axis] -= start
+                plan[EXTENT + axis] = plan[SCALED + axis] = max(min(offset + shapes[row, axis], scaled) - start, 1)
+
+
 class Plan:
     """Rendered in this order: cut a box, resize it, take a window of that, flip, transpose, apply the effects.
 
@@ -125,7 +141,7 @@ class Plan:
         )
         self.transpose, self.cubic = self.geometry[:, TRANSPOSE], self.geometry[:, CUBIC]
         self.extent[:] = self.scaled[:] = sizes
-        self.shape = np.array(sizes, np.int64)
+        self.shape = np.array(sizes, np.int64, order="C")
         self.effects: list[Effect] = []
         self.mask_effects: list[Effect] = []
         """What is done to the pictures' masks, after the same geometry."""
@@ -139,14 +155,7 @@ class Plan:
         """Keep `shape` pixels from `corner` of the picture so far; either may reach outside it."""
         self.offset += np.asarray(corner, np.int64)
         self.shape[:] = shape
-        # Along an axis that is not resized the box itself shrinks, so that no more than needed is decoded.
-        start = np.minimum(np.maximum(self.offset, 0), self.scaled - 1)
-        length = np.maximum(np.minimum(self.offset + self.shape, self.scaled) - start, 1)
-        plain = self.scaled == self.extent
-        self.origin += start * plain
-        self.offset -= start * plain
-        self.extent[:] = np.where(plain, length, self.extent)
-        self.scaled[:] = np.where(plain, length, self.scaled)
+        _shrink_boxes(self.geometry, self.shape)
 
     def resize(self, shape: ArrayLike) -> None:
         """Resize the picture so far. Earlier resizes merge with this one, so pixels are filtered once."""

@@ -90,13 +90,20 @@ class ImageBatcher(CachingBatcher):
         self.reduces = options.reduce_photographs and source.photographs and not self.decodes_jpegs
         self.image_finish = Finish(rendering.normalization, rendering.image_dtype or dtype, self.transfer)
         self.mask_finish = Finish(None, rendering.mask_dtype, self.transfer)
+        self._latest: tuple[int | None, Sequence[Recipe]] = None, ()
+
+    def recipes(self, epoch: int) -> Sequence[Recipe]:
+        """Made once for an epoch, and not for each batch."""
+        if (latest := self._latest)[0] != epoch:
+            latest = self._latest = epoch, self.rendering.recipes(epoch)
+        return latest[1]
 
 
 class ImageJob(TransferJob):
     def __init__(self, batcher: ImageBatcher, step: Step) -> None:
         super().__init__(batcher, step, batcher.transfer)
         self.batcher, self.source = batcher, batcher.reader.source
-        self.recipes = batcher.rendering.recipes(step.epoch)
+        self.recipes = batcher.recipes(step.epoch)
         self.leaves_jpegs = batcher.decodes_jpegs and self.source.photographs
         """Whether JPEGs stay encoded until the batch is staged."""
         self.canvases: dict[int | None, Canvas] = {}

@@ -25,7 +25,7 @@ class TransformJob(Job):
     def __init__(self, batcher: "TransformBatcher", step: Step) -> None:
         super().__init__(batcher, step)
         self.batcher, self.source = batcher, batcher.reader.source
-        self._recipes = batcher.rendering.recipes(step.epoch)
+        self._recipes = batcher.recipes(step.epoch)
         self.views: dict[int, list[torch.Tensor]] = {}
         """By row, as the transform returned them."""
         self._masks: dict[int, Any] = {}
