@@ -34,7 +34,7 @@ _LENGTH = 2048
 
 
 def _rows(kind: str, folder: Path) -> list[str]:
-    texts = (path.read_text(errors="replace") for path in sorted(folder.iterdir()))
+    texts = (path.read_text(errors="replace") for path in sorted(folder.iterdir()) if path.is_file())
     paragraphs = [each for text in texts for each in text.split("\n\n") if 0 < len(each.strip()) < 1000]
     groups = [paragraphs[start : start + 16] for start in range(0, len(paragraphs) - 16, 16)]
     if kind == "text":

@@ -4,8 +4,10 @@ import errno
 import os
 import shutil
 import threading
+import time
 from collections import namedtuple
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -245,6 +247,16 @@ def test_a_slow_disk_is_used_only_as_far_as_it_helps(read, overlap):
         times.append(decoding + waited)
     taken = np.mean(times[100:]) / 64
     assert taken < (1.05 * read if read < decode / 2 else decode * (1 if overlap and read < 0.1 else 1.03))
+
+
+def test_costly_fresh_memory_is_not_taken_for_a_slow_disk(make, free, monkeypatch):
+    expected, waits, load = epoch(make()), [], reads._load
+    free[0], jumps = 1 << 40, iter(range(0, 1 << 40, 1000))
+    monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
+    monkeypatch.setattr(reads, "_load", lambda rows: time.sleep(0.02) or load(rows))
+    monkeypatch.setattr(reads, "time", SimpleNamespace(thread_time=lambda: next(jumps)))  # All of that was CPU time.
+    monkeypatch.setattr(pace.Pace, "waited", lambda self, count, seconds: waits.append(seconds))
+    assert same(epoch(make()), expected) and waits and not any(waits)
 
 
 def test_the_automatic_limit_is_a_quarter_of_the_disk_and_room_is_given_back(make, free, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Reading parts of records from disk, on threads of their own, so that a worker renders while the disk works."""
 
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from mmap import MADV_WILLNEED, PAGESIZE
@@ -32,6 +33,8 @@ class Fetched(NamedTuple):
     """`(records, 2)`: where each array would start, if all of it had been read."""
     failed: NDArray[np.bool_]
     owner: object
+    loading_seconds: float
+    """The CPU time of loading mapped records. Fresh memory is costly on some virtual machines, but is no slow disk."""
 
 
 @brief
@@ -126,7 +129,9 @@ class DiskReads:
             return done
 
     def _fetch(self, rows: Entries, lines: Ints, mappings: object) -> Fetched:
+        began = time.thread_time()
         _load(rows)
+        loading_seconds = time.thread_time() - began
         ranges, size = _ranges(rows, lines)
         buffer = direct.aligned(self._buffers, size)
         with self._large_reads if size > _LARGE_BYTES else nullcontext(), disk_queue() as queue:
@@ -140,7 +145,7 @@ class DiskReads:
             owners.append(mask := direct.aligned(self._buffers, int(whole)))
             imagecodecs.lz4_decode(buffer[at : at + small].tobytes(), out=mask.data)
             addresses[number, MASK] = mask.ctypes.data
-        return Fetched(addresses[:, :2], faults > 0, owners)
+        return Fetched(addresses[:, :2], faults > 0, owners, loading_seconds)
 
     def finish(self, rows: Entries, fetched: Fetched) -> Fetched:
         """Verify the mapped records of a read. The caller does this, since it is work for a core and not a wait."""

@@ -189,7 +189,8 @@ class Group:
             about_to_wait()
         with suppress(TimeoutError):
             fetched = read.result(cache.pace.patience(len(rows)))
-        cache.pace.waited(len(rows), time.perf_counter() - began)
+        waited = time.perf_counter() - began - (fetched.loading_seconds if fetched else 0)
+        cache.pace.waited(len(rows), max(waited, 0))
         if fetched is not None:
             fetched = cache.disk.finish(self._known.found[self._part.start + rows], fetched)
             self.planes[:, rows, ADDRESS], failed = fetched.addresses.T, rows[fetched.failed]
