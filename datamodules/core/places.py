@@ -34,7 +34,7 @@ class _NodeCache:
 
 def _urls_in(value: Any) -> Iterator[str]:
     if isinstance(value, str | Path):
-        yield from (str(located(part)) for part in str(value).split("::") if is_url(part))
+        yield from filter(is_url, (str(located(part)) for part in str(value).split("::") if is_url(part)))
     elif isinstance(value, BaseModel | dict) and not isinstance(value, StorageOptions):
         yield from _urls_in(list(dict(value).values()))
     elif isinstance(value, list) and value and not isinstance(value[0], int | float):

@@ -305,3 +305,16 @@ def test_bench_takes_a_url(tmp_path, server, capsys, monkeypatch):
     write(tmp_path / "a.zip", FILES)
     words = [f"data.data_dir={server.url}/a.zip", "data.batch_size=4", "data.image_size=16", "seconds=0.02"]
     assert main(["bench", "imagenet", *words]) == 0 and "cache warm" in capsys.readouterr().out
+
+
+def test_a_file_url_is_its_path(tmp_path):
+    path = write(tmp_path / "my pets.zip", class_files())
+    for url in (path.as_uri(), f"file://{path}"):
+        assert same(batches(images(url)), batches(images(path)))
+
+
+def test_a_url_without_a_host_and_headers_that_are_text_are_named(server):
+    with pytest.raises(ConfigError, match="names no bucket"):
+        images("s3://").setup()
+    with pytest.raises(ConfigError, match="headers must map"):
+        images(f"{server.url}/a.zip", storage_options={"headers": "x"}).setup()

@@ -1,8 +1,10 @@
 """URLs as paths, and the secrets that must not travel with them."""
 
+import os
 import re
 from pathlib import Path, PosixPath
 from typing import Any, Self
+from urllib.parse import unquote
 
 from datamodules.errors import ConfigError
 
@@ -75,5 +77,8 @@ def located(given: str | Path) -> Path:
     if text.startswith("pipe:"):
         raise ConfigError("A 'pipe:' URL runs a shell command, which is never done. Give the URL that it reads.")
     if text.startswith("file://"):
-        return Path(text.removeprefix("file://")).absolute()
+        path = text.removeprefix("file://")  # `Path.as_uri` escapes a name, and fsspec does not.
+        return Path(path if os.path.lexists(path) else unquote(path)).absolute()
+    if is_url(text) and not text.partition(":")[2].strip("/"):
+        raise ConfigError(f"'{text}' names no bucket or host. Give the whole URL.")
     return Url(without_secrets(text)) if is_url(text) else Path(given).expanduser().absolute()

@@ -57,9 +57,9 @@ def _require_version(response: Any, entry: Entry) -> None:
 class WebClient(Client):
     def __init__(self, origin: str, options: dict[str, Any], timeout: float) -> None:
         self._origin = origin
-        self._headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
         if not isinstance(options.get("headers", {}), dict):
             raise ConfigError("storage_options.headers must map names to values.")
+        self._headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
         redirects_only = urllib3.Retry(None, connect=0, read=0, redirect=8, status=0, other=0,
                                        respect_retry_after_header=False)  # fmt: skip
         settings: dict[str, Any] = {"maxsize": CONNECTIONS, "timeout": timeout, "retries": redirects_only}
