@@ -245,3 +245,66 @@ def test_compressed_parquet_is_read_though_the_cache_has_no_room(tmp_path, caplo
     folder = write_shards(tmp_path / "d", "snappy")
     assert same(batches(images(folder, cache_size=2000)), batches(images(folder, cache_dir=tmp_path / "roomy")))
     assert caplog.text.count("no room to unpack") == 1
+
+
+def write_rows(path, **columns):
+    """`PICTURES["train"]`, with columns that are each a list, or a list and its class names."""
+    import datasets
+
+    values = {name: own[0] if isinstance(own, tuple) else own for name, own in columns.items()}
+    dataset = datasets.Dataset.from_dict({"image": [{"bytes": b, "path": "x"} for b in PICTURES["train"]], **values})
+    dataset = dataset.cast_column("image", datasets.Image())
+    for name, own in columns.items():
+        if isinstance(own, tuple):
+            dataset = dataset.cast_column(name, datasets.ClassLabel(names=own[1]))
+    dataset.to_parquet(path)
+
+
+@pytest.mark.parametrize("name", ["label", "target"])
+def test_a_label_column_wins_over_another_class_label(tmp_path, name):
+    write_rows(tmp_path / "train.parquet", source=([0, 1] * 6, ["web", "camera"]), **{name: LABELS})
+    assert images(tmp_path, val_fraction=0).source("train").labels.tolist() == LABELS
+
+
+@pytest.mark.parametrize("kind", ["text", "numbers", "tar", "tfrecord"])
+def test_samples_that_name_an_evaluation_split_are_not_trained_on(tmp_path, kind):
+    from tfrecord.writer import TFRecordWriter
+
+    names = ["train", "restval", "valid", "test"]
+    rows = list(zip(PICTURES["train"], LABELS, names * 3, strict=True))
+    if kind == "tar":
+        write_tar(tmp_path / "train-0.tar", [{"jpg": p, "cls": n, "json": {"split": s}} for p, n, s in rows])
+    elif kind == "tfrecord":
+        writer = TFRecordWriter(str(tmp_path / "all.tfrecord"))
+        for picture, label, split in rows:
+            writer.write({"image": (picture, "byte"), "label": (label, "int"), "split": (split.encode(), "byte")})
+        writer.close()
+    else:
+        column = names * 3 if kind == "text" else ([0, 1, 2, 3] * 3, names)
+        write_rows(tmp_path / "train.parquet", species=(LABELS, NAMES), split=column)
+    for split, own in {"train": names[:2], "val": ["valid"], "test": ["test"]}.items():
+        source = images(tmp_path).source(split)
+        found = [storage.read(source.files(row)[0]) for row in range(len(source))]
+        assert found == [picture for picture, _, name in rows if name in own]
+
+
+@pytest.mark.parametrize("part", ["json", "meta.json", "output.cls"])
+def test_folders_in_keys_are_not_classes(tmp_path, part):
+    stored = LABELS if part.endswith("cls") else [{"label": label} for label in LABELS]
+    samples = [{"__key__": f"{'xy'[n // 6]}/{n:02}", "jpg": encoded(n), part: stored[n]} for n in range(COUNT)]
+    write_tar(tmp_path / "train-0000.tar", samples)
+    assert images(tmp_path, val_fraction=0).source("train").labels.tolist() == LABELS
+
+
+def test_an_index_made_beside_dalis_shows_a_changed_label(tmp_path):
+    import tarfile
+
+    samples = [{"jpg": encoded(n), "cls": n % 2} for n in range(40)]
+    with tarfile.open(path := write_tar(tmp_path / "a.tar", samples)) as tar:
+        cells = [f"{member.name[-3:]} {member.offset_data} {member.size} {member.name}" for member in tar]
+    (tmp_path / "a.idx").write_text("\n".join(["v1.2 40", *(" ".join(cells[n : n + 2]) for n in range(0, 80, 2))]))
+    images(path).setup()
+    assert main(["index", "imagenet", f"data.data_dir={path}"]) == 0
+    samples[20]["cls"] = 1
+    with pytest.raises(StorageError, match="datamodules index"):
+        batches(images(write_tar(path, samples), drop_last=False))

@@ -23,7 +23,7 @@ from datamodules.core.source import Split
 from datamodules.core.splits.names import split_named
 from datamodules.core.storage import storage
 from datamodules.core.storage.containers.kinds import ON_THE_WAY, kind_of
-from datamodules.core.storage.containers.tar import LABEL_NAMES
+from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT
 from datamodules.errors import ConfigError, DataError, MissingDataError, NoLabelsError
 
 _UNNAMED = ("", "jpg", "jpeg", "png", "webp")
@@ -77,11 +77,14 @@ def _roles(endings: tuple[str, ...], parts: SampleParts) -> tuple[list[str], lis
     return first_of([parts.image.lower() or None, *_IMAGE_PARTS], others) or others, masks
 
 
+def _is_numbered(tar: Path) -> bool:
+    return _NUMBERED.fullmatch(stem_of(tar.name)) is not None
+
+
 def is_like_shard(tar: Path) -> bool:
     """Whether a tar is numbered and flat."""
     names = storage.container(tar).members.names[:_LOOKED_AT]
-    is_numbered = _NUMBERED.fullmatch(stem_of(tar.name)) is not None
-    return kind_of(str(tar)) != "zip" and is_numbered and not any("/" in name or kind_of(name) for name in names)
+    return kind_of(str(tar)) != "zip" and _is_numbered(tar) and not any("/" in name or kind_of(name) for name in names)
 
 
 def is_shard(tar: Path, parts: SampleParts) -> bool:
@@ -91,7 +94,10 @@ def is_shard(tar: Path, parts: SampleParts) -> bool:
     roles = [_roles(endings, parts) for endings in _samples(names).values()]
     if kind_of(str(tar)) == "zip" or not any(images for images, _ in roles):
         return False
-    if any(name.lower().endswith(".cls") or (name in labels and "/" not in name) for name in names):
+    if any(name.lower().endswith(".cls") for name in names):
+        return True
+    labelled = (name for name in names if labels.get(name, {}).keys() - {SPLIT})
+    if any("/" not in name or _is_numbered(tar) for name in labelled):
         return True
     return any(masks for _, masks in roles) if parts.mask else is_like_shard(tar)
 
@@ -161,7 +167,7 @@ def add_shards(files: Listing, found: ManifestBuilder, paths: list[str], parts: 
     undecided = [path for path in paths if path not in splits]
     is_chosen = len(files.root_parts) == 1 or found.role == "predict"
     splits |= dict.fromkeys(undecided) if is_chosen else published_splits(files, found, undecided)
-    shards = _Shards(files, found, parts)
+    shards = _Shards(files, found, parts, is_chosen)
     for path in paths:
         found.use(path)
         with found.reading(splits[path]):
@@ -172,9 +178,17 @@ def add_shards(files: Listing, found: ManifestBuilder, paths: list[str], parts: 
 
 
 class _Shards:
-    def __init__(self, files: Listing, found: ManifestBuilder, parts: SampleParts) -> None:
-        self._files, self._found, self._parts = files, found, parts
+    def __init__(self, files: Listing, found: ManifestBuilder, parts: SampleParts, is_chosen: bool) -> None:
+        self._files, self._found, self._parts, self._is_chosen = files, found, parts, is_chosen
         self.labelled, self.unlabelled = defaultdict[Split | None, int](int), defaultdict[Split | None, int](int)
+
+    def _own_splits(self, fields: dict[str, dict[str, Any]], split: Split | None) -> dict[str, Split | None]:
+        """The splits that samples name for themselves. They never take one out of an evaluation shard."""
+        if split not in (None, "train") or self._found.role == "predict":
+            return {}
+        named = {key: split_named(str(own[SPLIT])) for key, own in fields.items() if SPLIT in own}
+        values = set(named.values())
+        return {} if values <= {None, "train"} or (self._is_chosen and len(values) == 1) else named
 
     def add(self, path: str, split: Split | None, described: _Described) -> None:
         files, found, parts = self._files, self._found, self._parts
@@ -188,6 +202,8 @@ class _Shards:
         if described.samples not in (None, len(samples)):
             raise DataError(f"{location} has {len(samples):,} samples, but its _info.json says {described.samples:,}.")
         labels, keyed, is_moved = notes.get("labels", {}), f"{key_of(path)}/", path in files.moved
+        classes, fields = (_by_sample(labels, samples, ending) for ending in (".cls", ".json"))
+        own_splits = self._own_splits(fields, split)
         class_of = cache(shard_classes.ClassNames(found, location, notes))
 
         def listed(member: str) -> str:
@@ -204,7 +220,7 @@ class _Shards:
                     "read 'image' or, for masks, set images_dir and masks_dir to their names."
                 )
             member, more = key + (images[0] if images else ""), dict[str, Any]()
-            stored = _stored_label(labels, key, described.label) if labels else None
+            stored = _stored_label(classes.get(key), fields.get(key), described.label) if labels else None
             if files.excludes(f"{path}/{member}") or (described.label and isinstance(stored, int) and stored < 0):
                 files.excluded.append(f"{path}/{member}")
                 continue
@@ -216,19 +232,34 @@ class _Shards:
             elif found.role != "predict" and (not masks if parts.mask else parts.needs_label and label is None):
                 what = "mask, such as 'mask' or 'seg.png'; masks_dir sets another name" if parts.mask else _NO_CLASS
                 more["fault"] = _lacks(location, key, what)
-            (self.unlabelled if "fault" in more else self.labelled)[split] += 1
-            found.add(listed(member), key=keyed + member, split=split, label=label, **more)
+            its_split = own_splits.get(key) or split
+            (self.unlabelled if "fault" in more else self.labelled)[its_split] += 1
+            found.add(listed(member), key=keyed + member, split=its_split, label=label, **more)
 
 
-_NO_CLASS = "class, which is read from a 'cls' member, or else a 'label' column or JSON field"
+_NO_CLASS = (
+    "class: one number from 0, or one name, in a 'cls' member, a 'label' column, the only ClassLabel column, or the "
+    "'label' field of a JSON member below 32 KiB"
+)
 
 
 def _lacks(shard: Path, key: str, what: str) -> DataError:
     return DataError(f"{shard}: sample '{key}' has no {what}. To leave such samples out, set on_error=skip.")
 
 
-def _stored_label(labels: dict[str, Any], key: str, field: str | None) -> int | str | None:
-    if field is None and (stored := labels.get(f"{key}.cls")) is not None:
-        return stored
-    fields = labels.get(f"{key}.json", {})
+def _by_sample(labels: dict[str, Any], samples: dict[str, tuple[str, ...]], ending: str) -> dict[str, Any]:
+    """What each sample's `KEY.cls` holds, or else its only part with that ending, such as `KEY.output.cls`."""
+
+    @cache
+    def part(endings: tuple[str, ...]) -> str:
+        found = [own for own in endings if own.lower().endswith(ending)]
+        return found[0] if len(found) == 1 else ending
+
+    items = samples.items() if labels else ()
+    return {key: labels[name] for key, endings in items if (name := key + part(endings)) in labels}
+
+
+def _stored_label(stored: int | str | None, fields: dict[str, Any] | None, field: str | None) -> int | str | None:
+    if not fields or (field is None and stored is not None):
+        return None if field else stored
     return next((fields[name] for name in ([field] if field else LABEL_NAMES) if name in fields), None)

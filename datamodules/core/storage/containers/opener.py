@@ -92,7 +92,10 @@ class Opener:
                 span, index = plain, None
             if index is not None:
                 return Container(span, state, index[0], scratch, doubted=index[1])
-            members = scanned_once(scratch, "members", state, lambda: self._scan(span, kind))
+            if self.ignores_saved:  # DALI's index too, which lacks the hashes that show a changed label in a copy.
+                members = scanned_once(scratch, "scan", state, lambda: _SCANS[kind](span))
+            else:
+                members = scanned_once(scratch, "members", state, lambda: self._scan(span, kind))
             return Container(span, state, members, scratch)
         except DataModulesError:
             raise

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from datamodules.core.storage.containers.members import IN_ROW_GROUP, Member, Members, Span, image_ending
-from datamodules.core.storage.containers.tar import LABEL_NAMES
+from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT
 from datamodules.errors import DataError, DataModulesError, MissingDependencyError
 
 _SOUGHT_BYTES = 1 << 10
@@ -60,8 +60,10 @@ def _image_leaves(file: Any, leaves: list[str]) -> list[str]:
 def _label_column(file: Any, leaves: list[str]) -> tuple[str | None, list[str]]:
     """The column of classes, and their names if the file has them."""
     classes = {name: f.get("names", []) for name, f in _features(file).items() if f.get("_type") == "ClassLabel"}
+    classes.pop(SPLIT, None)
     usual = [name for name in LABEL_NAMES if name in leaves and "binary" not in str(file.schema_arrow.field(name).type)]
-    chosen = [name for name in usual if name in classes][:1] or list(classes) or usual[:1]
+    # Other columns, such as a picture's source, may be a `ClassLabel` too. Only `category` says less than that does.
+    chosen = [name for name in usual if name in classes or name != "category"][:1] or list(classes) or usual[:1]
     return (chosen[0], list(map(str, classes.get(chosen[0], [])))) if len(chosen) == 1 else (None, [])
 
 
@@ -89,6 +91,7 @@ def scan(span: Span) -> Members:
     with _opened(span) as file:
         leaves = [file.schema.column(number).path for number in range(file.metadata.num_columns)]
         images, (label, classes) = _image_leaves(file, leaves), _label_column(file, leaves)
+        split_names = dict(enumerate(_features(file).get(SPLIT, {}).get("names", ())))
         for group in range(file.num_row_groups if images else 0):
             layout = file.metadata.row_group(group)
             for leaf in images:
@@ -107,7 +110,10 @@ def scan(span: Span) -> Members:
             if label is not None:
                 found = enumerate(_values(file, group, label), first)
                 labels |= {f"{row:07}.cls": v if isinstance(v, int | str | None) else repr(v) for row, v in found}
-                probes.append(_extent(layout.column(leaves.index(label))))
+            if SPLIT in leaves:
+                found = enumerate(_values(file, group, SPLIT), first)
+                labels |= {f"{row:07}.json": {SPLIT: str(split_names.get(v, v))} for row, v in found}
+            probes += [_extent(layout.column(leaves.index(leaf))) for leaf in (label, SPLIT) if leaf in leaves]
             first += layout.num_rows
     return Members.of(members, labels=labels, classes=classes, probes=probes, count=first)
 

@@ -11,7 +11,7 @@ from datamodules.core.storage.containers.members import Members, Span
 from datamodules.core.storage.remote import concurrently
 
 INDEX_NAME = "datamodules.index"
-FORMAT = 1
+FORMAT = 2
 
 
 class Saved(NamedTuple):

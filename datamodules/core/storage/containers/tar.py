@@ -27,6 +27,8 @@ _END, _FILE_KINDS = bytes(_BLOCK), b"0\x007"
 _LABEL_ENDINGS = (".cls", ".json")
 LABEL_NAMES = ("label", "labels", "cls", "class", "target", "fine_label", "class_id", "class_label", "category")
 """Columns and JSON keys that hold a class, the likeliest first."""
+SPLIT = "split"
+"""The column or JSON key that puts a sample in a split."""
 FREE_BYTES, MOST_RATIO = 256 << 20, 200
 """Content may grow to this size, and beyond it to so many times its compressed size."""
 
@@ -60,12 +62,12 @@ def _pax(content: bytes) -> dict[bytes, bytes]:
 
 
 def _label(name: str, content: bytes) -> Any:
-    """A `.cls` member's text, or the fields of a `.json` member that could be a class."""
+    """A `.cls` member's text, or the fields of a `.json` member that could be a class or a split."""
     if name.lower().endswith(".cls"):
         return content.decode("utf-8-sig", "replace").strip()
     with suppress(ValueError, RecursionError, AttributeError):
-        fields = json.loads(content).items()
-        return {k: v for k, v in fields if isinstance(v, int | str) and (k in LABEL_NAMES or "label" in k)} or None
+        fields = (pair for pair in json.loads(content).items() if isinstance(pair[1], int | str))
+        return {k: v for k, v in fields if k in LABEL_NAMES or "label" in k or k == SPLIT} or None
     return None
 
 

@@ -14,7 +14,7 @@ from datamodules.core.storage.containers.members import (
     gap_hash,
     image_ending,
 )
-from datamodules.core.storage.containers.tar import LABEL_NAMES
+from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT
 from datamodules.errors import MissingDependencyError
 
 _HEADER = struct.Struct("<QI")
@@ -108,5 +108,7 @@ def scan(span: Span) -> Members:
             covered = offset + stop
         if source := next((name for name in _LABELS if name in features), None):
             labels[f"{count:07}.cls"], from_one = _label(record, *features[source]), source == _IMAGENET_LABEL
+        if SPLIT in features:
+            labels[f"{count:07}.json"] = {SPLIT: _label(record, *features[SPLIT])}
         count += 1
     return Members.of(members, labels=labels, count=count, may_count_from_one=from_one)
