@@ -46,8 +46,8 @@ class ImageFolderDataModule(RootMixture, ClassificationDataModule, FolderDataMod
         return ArgsKwargs(arguments.args, {_SOTA_NAMES.get(name, name): value for name, value in given.items()})
 
     @property
-    def sample_parts(self) -> SampleParts:
-        return super().sample_parts._replace(tfrecords=self.use_tfrecords)
+    def sample_parts(self) -> SampleParts | None:
+        return (parts := super().sample_parts) and parts._replace(tfrecords=self.use_tfrecords)
 
     def write_demo(self, folder: Path) -> None:
         write_class_folders(folder)

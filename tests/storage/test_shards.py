@@ -308,3 +308,12 @@ def test_an_index_made_beside_dalis_shows_a_changed_label(tmp_path):
     samples[20]["cls"] = 1
     with pytest.raises(StorageError, match="datamodules index"):
         batches(images(write_tar(path, samples), drop_last=False))
+
+
+def test_a_table_labels_the_images_in_numbered_tars_and_is_needed_for_them(tmp_path):
+    write_tar(tmp_path / "part-0.tar", [{"jpg": picture} for picture in PICTURES["train"]])
+    with pytest.raises(DataError, match="table"):
+        datamodules.create("table", data_dir=tmp_path, val_fraction=0).setup("fit")
+    (tmp_path / "labels.csv").write_text("id,label\n" + "".join(f"{n:05},{label}\n" for n, label in enumerate(LABELS)))
+    module = datamodules.create("table", data_dir=tmp_path, val_fraction=0)
+    assert [int(target) for _, target in module.train_dataset] == LABELS

@@ -68,7 +68,7 @@ class FolderDataModule(BandsDataModule):
         return with_validation(data, replace(self.scanner(), rule=rule).scan(val_roots, "val"))
 
     @property
-    def sample_parts(self) -> SampleParts:
+    def sample_parts(self) -> SampleParts | None:
         return SampleParts(IMAGE_ENDINGS, needs_label=self.needs_labels)
 
     def find_records(self, files: Listing, found: ManifestBuilder) -> None:

@@ -15,6 +15,7 @@ from datamodules.core.manifest import Listing, Manifest, ManifestBuilder
 from datamodules.core.manifest.kinds import COMPRESSED, ending_of, stem_of
 from datamodules.core.manifest.listing import name_of, parent_of
 from datamodules.core.manifest.roots import inner_path
+from datamodules.core.manifest.shards import SampleParts
 from datamodules.core.manifest.table import Fault
 from datamodules.core.schema import datamodule
 from datamodules.core.source import Split
@@ -86,6 +87,11 @@ class TabularDataModule(FolderDataModule):
     @property
     def reads_table(self) -> bool:
         return self.table is not None
+
+    @property
+    def sample_parts(self) -> SampleParts | None:
+        """The table gives the targets, so a tar is a folder of images and not a shard."""
+        return None if self.reads_table else super().sample_parts
 
     def build_manifest(self) -> Manifest:
         return LabelledDataModule.build_manifest(self) if self.reads_table else super().build_manifest()
