@@ -129,6 +129,12 @@ def test_use_tfrecords_chooses_between_two_copies(tmp_path):
     assert images(tmp_path, use_tfrecords=True).source("val").labels.tolist() == LABELS
 
 
+def test_tfrecords_may_be_named_as_the_object_detection_api_names_them(tmp_path):
+    write_records(tmp_path / "train.tfrecord", PICTURES["train"], LABELS)
+    write_records(tmp_path / "validation.record", PICTURES["val"], LABELS[::-1])
+    assert images(tmp_path).source("val").labels.tolist() == LABELS[::-1]
+
+
 def test_timms_description_is_followed_and_checked(tmp_path):
     for name, first in (("a", 0), ("b", 9)):
         write_tar(

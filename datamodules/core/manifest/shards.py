@@ -106,7 +106,7 @@ def other_shards(files: Listing, found: ManifestBuilder, parts: SampleParts) -> 
     """The Parquet files and TFRecords that hold images."""
     # One search of all names together, which is far quicker than one for each.
     listed = "\n".join(files.files).lower()
-    if not any(word in listed for word in (".parquet", ".tfrec", "-of-", "_records/")):
+    if not any(word in listed for word in (".parquet", ".tfrec", ".record", "-of-", "_records/")):
         return []
     kinds = {path: kind for path in files.files if (kind := kind_of(f"/{path}")) in ("parquet", "tfrecord")}
     has_images = any(path.lower().endswith(parts.endings) for path in files.files)

@@ -6,7 +6,7 @@ from typing import Literal
 Kind = Literal["zip", "tar", "compressed", "parquet", "tfrecord"]
 _NAMES = (
     r"(?P<zip>\.zip)|(?P<tar>\.tar)|(?P<compressed>\.(?:tar\.(?:gz|bz2|xz)|tgz|tbz2|txz))|(?P<parquet>\.parquet)"
-    r"|(?P<tfrecord>\.tfrec(?:ords?)?(?:-[\d-]+(?:of-\d+)?)?|\d-of-\d+|_records/[^/.]+)"
+    r"|(?P<tfrecord>\.(?:tfrec(?:ords?)?|records?)(?:-[\d-]+(?:of-\d+)?)?|\d-of-\d+|_records/[^/.]+)"
 )
 _AT_END = re.compile(rf"(?:{_NAMES})\Z", re.IGNORECASE)
 ON_THE_WAY = re.compile(rf"(?:{_NAMES})(?=/)", re.IGNORECASE)
