@@ -4,7 +4,7 @@ import dataclasses
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from lightning.fabric.utilities.data import AttributeDict
@@ -71,6 +71,7 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
         self._datasets: dict[Split, tuple[str, Samples]] = {}
         self._loaders: WeakSet[Loader] = WeakSet()
         self._passes = Passes()
+        self._views: WeakValueDictionary[int, Hyperparameters] = WeakValueDictionary()
         # Not for the logger, where a key that the model shares, such as `num_classes`, would clash.
         self._log_hyperparams = False
         self._hparams = self._hparams_initial = AttributeDict(primitive(self.settings()))
@@ -84,12 +85,15 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
             if built_in or did_you_mean(name, self.settings(), closeness=0.92):
                 raise ConfigError(f"{type(self).__name__} has no field '{name}'.{did_you_mean(name, self.settings())}")
         super().__setattr__(name, value)
+        if name in self.__dataclass_fields__:
+            for view in vars(self).get("_views", {}).values():
+                view.follow(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loaders": None, "_passes": None, "trainer": None}
+        return {**self.__dict__, "_loaders": None, "_passes": None, "_views": None, "trainer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _loaders=WeakSet(), _passes=Passes())
+        self.__dict__.update(state, _loaders=WeakSet(), _passes=Passes(), _views=WeakValueDictionary())
 
     def __repr__(self) -> str:
         defaults = {name: field.default for name, field in self.__pydantic_fields__.items()}  # type: ignore[attr-defined]
@@ -166,6 +170,9 @@ class DataModule(Checkpointing, Ordering, TrainingHooks, LightningDataModule, me
         return {name: part for name, part in state.items() if part}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Follow a state of this module's, or of its training loader's."""
+        if "layout" in state_dict:
+            state_dict = state_dict | {"loader": state_dict}
         if (record := ModelInputs.from_state(state_dict)) is not None and record != self.trained_on:
             stage = getattr(calling_trainer(), "state", None)
             self.follow_checkpoint(record, (stage and stage.fn) or ("fit" if "loader" in state_dict else None))

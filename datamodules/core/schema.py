@@ -120,8 +120,13 @@ class PlainErrors(ABCMeta):
     """Makes a constructor raise `FieldError`. Pydantic replaces `__init__` at first use, so that cannot be wrapped."""
 
     def __call__(cls, *args: Any, **given: Any) -> Any:
-        with _plain_errors(given):
-            return super().__call__(*args, **given)
+        try:
+            with _plain_errors(given):
+                return super().__call__(*args, **given)
+        except FieldError as error:
+            if any(fault["loc"][:1] == (0,) for fault in error.faults):
+                raise ConfigError(f"{cls.__name__} takes its fields by name, as in data_dir=DIR.") from None
+            raise
 
 
 def rebuilt(module: T, fields: dict[str, Any]) -> T:

@@ -4,7 +4,10 @@ import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
@@ -366,3 +369,59 @@ def test_ranks_evaluate_in_equal_steps_and_each_sample_once(monkeypatch, one_siz
     assert sorted(indices_of(samples(shares))) == sorted(set(range(7)) - set(unreadable))
     assert {batch.shape[1] for batch in samples(shares)} == {2}
     assert one_size or max(map(len, samples(shares))) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward"])
+def test_a_run_that_was_resumed_after_an_exception_saves_exact_checkpoints(tmp_path, hook):
+    class Fails(Callback):
+        def on_exception(self, trainer, *_):
+            trainer.save_checkpoint(tmp_path / "failed.ckpt")
+
+    setattr(fails := Fails(), hook, lambda trainer, *_: 1 / (trainer.global_step - 3))
+    with pytest.raises(ZeroDivisionError):
+        fit(Model(lambda loader: loader), callbacks=[fails])
+    rest, saver = samples(epochs(3))[3:], SaveEverywhere(tmp_path, *HOOKS)
+    assert fit(Model(lambda loader: loader), tmp_path / "failed.ckpt", callbacks=[saver]) == rest
+    for path, done in saver.saved[:7]:
+        assert fit(Model(lambda loader: loader), path) == rest[done:], path.name
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["bare", "sized"])
+@pytest.mark.parametrize("options", [{}, {"max_epochs": -1, "max_steps": 9}], ids=str)
+def test_epochs_that_the_model_ends_early_resume_exactly(tmp_path, name, options):
+    class EndsEarly(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None
+
+    saver = SaveEverywhere(tmp_path, *HOOKS)
+    unbroken = fit(EndsEarly(WRAPPERS[name][0]), callbacks=[saver], **options)
+    assert unbroken == samples(epoch[:3] for epoch in epochs(3))
+    for path, done in saver.saved[:-2]:
+        assert fit(EndsEarly(WRAPPERS[name][0]), path, **options) == unbroken[done:], path.name
+
+
+def test_one_loader_in_two_places_is_refused_mid_epoch(tmp_path):
+    model = Model(lambda loader: [loader, loader])
+    fit(model, callbacks=[saver := SaveEverywhere(tmp_path, "on_train_batch_end")], max_steps=2)
+    with pytest.raises(ConfigError, match="one loader twice"):
+        fit(model, saver.saved[1][0])
+
+
+def test_numpys_numbers_leave_a_state_that_loads_with_weights_only(tmp_path):
+    loader = numbers().train_dataloader().shard(*np.array([0, 2]))
+    loader.set_epoch(np.int64(2))
+    list(loader)
+    torch.save(loader.state_dict(), tmp_path / "state")
+    assert torch.load(tmp_path / "state", weights_only=True)["epoch"] == 2
+    with pytest.raises(ConfigError, match="epoch has '2'"):
+        loader.set_epoch("2")
+
+
+def test_a_module_and_its_loader_take_each_others_states():
+    loader = (module := numbers()).train_dataloader()
+    list(itertools.islice(loader, 2))
+    (other := numbers()).load_state_dict(loader.state_dict())
+    (fresh := numbers().train_dataloader()).load_state_dict(module.state_dict())
+    assert list(map(listed, other.train_dataloader())) == list(map(listed, fresh)) == epochs(1)[0][2:]

@@ -204,3 +204,16 @@ def test_a_kernel_runs_on_a_full_disk_and_mends_its_damaged_cache(monkeypatch, t
         (file,) = folder.glob(f"one.*.{ending}")
         os.truncate(file, file.stat().st_size // 2)
         assert [hits()[0], hits()[0]] == [0, 1]
+
+
+def test_every_way_of_reading_kept_hparams_follows_the_fields():
+    module = NumbersDataModule()
+    kept, module.batch_size = module.hparams, 5
+    assert kept.get("batch_size") == dict(kept)["batch_size"] == 5 and kept == module.hparams
+    kept |= {"batch_size": "7"}
+    assert module.batch_size == kept.get("batch_size") == 7
+
+
+def test_a_positional_argument_is_refused_in_plain_words():
+    with pytest.raises(ConfigError, match="takes its fields by name"):
+        NumbersDataModule("photos")

@@ -1,6 +1,7 @@
 """The iterable that every `*_dataloader()` returns. `loader.py` extends it with epochs and resuming."""
 
 import logging
+import operator
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, Self
@@ -24,6 +25,14 @@ log = logging.getLogger("datamodules")
 
 def _no_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty((0, *tensor.shape[1:]))
+
+
+def whole_number(name: str, value: Any) -> int:
+    """As Python's own type. A state that held NumPy's would not load with `weights_only=True`."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ConfigError(f"{name} has {value!r}: it should be a whole number.") from None
 
 
 class Loader:
@@ -84,6 +93,7 @@ class Loader:
 
     def shard(self, rank: int, ranks: int) -> Self:
         """Serve `rank` of `ranks` data-parallel ranks. All of them then need the same seed and the same files."""
+        rank, ranks = whole_number("rank", rank), whole_number("ranks", ranks)
         if not 0 <= rank < ranks:
             raise ConfigError(f"rank must be from 0 to {ranks - 1}, not {rank}.")
         self._chosen |= {"rank": rank, "ranks": ranks}

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from datamodules.core.loader.agreement import Meeting, View, agreed_seed, post_seed, posted_seed
-from datamodules.core.loader.base import Loader
+from datamodules.core.loader.base import Loader, whole_number
 from datamodules.core.loader.lightning import (
     Fit,
     WrappedFit,
@@ -58,7 +58,7 @@ class TrainingLoader(Loader):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`, in a loop without a Trainer. Otherwise epochs count up by themselves."""
-        last, resuming = self._last(self._placement())
+        epoch, (last, resuming) = whole_number("epoch", epoch), self._last(self._placement())
         self._resuming = resuming and last.epoch == epoch
         self._cursor = last if self._resuming else Cursor(epoch, seed=last.seed)
         self._steered = self._epoch_is_set = True
@@ -76,6 +76,8 @@ class TrainingLoader(Loader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`, with any ranks, workers, backend or batch size."""
+        if "loader" in state:  # The module's.
+            state = {"splits": state.get("splits")} | state["loader"]
         cursor = Cursor.from_state(state)
         self._take_splits(state, training=True)
         order, fit = self._order(self._placement()), Fit.of(self)
@@ -83,6 +85,8 @@ class TrainingLoader(Loader):
             fit.keep(cursor)
             cursor = fit.cursor()
         if cursor.mid_epoch:
+            if fit is not None and fit.is_repeated:
+                raise cursor.refusal("the Trainer holds one loader twice", "Give each place a loader of its own")
             self._rest(cursor, order, may_regroup=fit is None or fit.alone)
             if fit is not None and not cursor.falls_on(order):
                 fit.reopen_epoch()

@@ -41,6 +41,12 @@ class Fit(FitLoop):
         """Whether a loader that is shorter than the others starts again."""
         return bool(self._combined._mode == "max_size_cycle")
 
+    @property
+    def is_repeated(self) -> bool:
+        """Whether this very loader stands in another slot too, so that its passes cannot be told apart."""
+        loaders = self._combined.flattened
+        return sum(other is loaders[self._slot] for other in loaders) > 1
+
     def unloaded_state(self) -> dict[str, Any] | None:
         """This loader's state in the checkpoint, until it has been loaded."""
         loaders, states = self._combined.flattened, self._trainer.fit_loop._combined_loader_states_to_load
@@ -89,7 +95,24 @@ class Fit(FitLoop):
         _CURSORS.setdefault(self._trainer, {})[self._slot] = cursor
 
 
+def _settle_counts(trainer: Trainer) -> None:
+    """Lightning tells where a checkpoint was saved by how its totals of begun and finished batches differ.
+
+    A step that raised, or that `on_train_batch_start` skipped, stays in that difference for the rest of the run and of
+    those that resume it. Each later checkpoint from a batch's end would then have its last batch trained on again.
+    """
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    current: Any = progress.current
+    if current.started < current.processed:  # `on_train_batch_start` has returned -1, which ends the epoch.
+        current.started = current.completed = current.processed
+        cursors = _CURSORS.get(trainer, {})
+        cursors.update({slot: cursor._replace(steps=cursor.step) for slot, cursor in cursors.items()})
+    for counter in ("started", "processed", "completed"):
+        setattr(progress.total, counter, progress.total.ready - current.ready + getattr(current, counter))
+
+
 def _save_with(loop: Any, combined: Any) -> Any:
+    _settle_counts(loop.trainer)
     held = loop._combined_loader
     loop._combined_loader = combined if held is None else held
     try:
