@@ -373,18 +373,33 @@ def test_ranks_evaluate_in_equal_steps_and_each_sample_once(monkeypatch, one_siz
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward"])
-def test_a_run_that_was_resumed_after_an_exception_saves_exact_checkpoints(tmp_path, hook):
+@pytest.mark.parametrize("name", ["bare", "swapping"])
+def test_a_run_that_was_resumed_after_an_exception_saves_exact_checkpoints(tmp_path, hook, name):
     class Fails(Callback):
         def on_exception(self, trainer, *_):
             trainer.save_checkpoint(tmp_path / "failed.ckpt")
 
-    setattr(fails := Fails(), hook, lambda trainer, *_: 1 / (trainer.global_step - 3))
+    def run(checkpoint=None, *callbacks):
+        return fit(Model(WRAPPERS[name][0]), checkpoint, callbacks=list(callbacks), limit_train_batches=5)
+
+    setattr(fails := Fails(), hook, lambda trainer, *_: 1 / (trainer.global_step - 2))
     with pytest.raises(ZeroDivisionError):
-        fit(Model(lambda loader: loader), callbacks=[fails])
-    rest, saver = samples(epochs(3))[3:], SaveEverywhere(tmp_path, *HOOKS)
-    assert fit(Model(lambda loader: loader), tmp_path / "failed.ckpt", callbacks=[saver]) == rest
+        run(None, fails)
+    rest, saver = run()[2:], SaveEverywhere(tmp_path, *HOOKS)
+    assert run(tmp_path / "failed.ckpt", saver) == rest
     for path, done in saver.saved[:7]:
-        assert fit(Model(lambda loader: loader), path) == rest[done:], path.name
+        assert run(path) == rest[done:], path.name
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
+@pytest.mark.parametrize("options", [{}, RELOAD], ids=str)
+@pytest.mark.parametrize("steps", [2, 3, 4, 6])
+def test_combined_loaders_finish_an_epoch_that_was_cut_short(tmp_path, mode, options, steps):
+    saver = SaveEverywhere(tmp_path, "on_train_epoch_end")
+    fit(Model(combined(mode)), max_steps=steps, callbacks=[saver], **options)
+    resumed = fit(Model(combined(mode)), saver.saved[-1][0], max_epochs=4, **options)
+    assert len(resumed) > 4 and resumed == fit(Model(combined(mode)), max_epochs=4, **options)[steps:][: len(resumed)]
 
 
 @pytest.mark.filterwarnings("ignore")

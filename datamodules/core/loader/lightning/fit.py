@@ -95,24 +95,18 @@ class Fit(FitLoop):
         _CURSORS.setdefault(self._trainer, {})[self._slot] = cursor
 
 
-def _settle_counts(trainer: Trainer) -> None:
-    """Lightning tells where a checkpoint was saved by how its totals of begun and finished batches differ.
-
-    A step that raised, or that `on_train_batch_start` skipped, stays in that difference for the rest of the run and of
-    those that resume it. Each later checkpoint from a batch's end would then have its last batch trained on again.
-    """
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    current: Any = progress.current
-    if current.started < current.processed:  # `on_train_batch_start` has returned -1, which ends the epoch.
+def _close_skipped_epoch(trainer: Trainer) -> None:
+    """If `on_train_batch_start` has returned -1, nothing of this epoch is left to resume."""
+    current: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    if current.started < current.processed:
         current.started = current.completed = current.processed
         cursors = _CURSORS.get(trainer, {})
         cursors.update({slot: cursor._replace(steps=cursor.step) for slot, cursor in cursors.items()})
-    for counter in ("started", "processed", "completed"):
-        setattr(progress.total, counter, progress.total.ready - current.ready + getattr(current, counter))
 
 
 def _save_with(loop: Any, combined: Any) -> Any:
-    _settle_counts(loop.trainer)
+    _close_skipped_epoch(loop.trainer)
+    FitLoop(loop.trainer).level_totals()
     held = loop._combined_loader
     loop._combined_loader = combined if held is None else held
     try:

@@ -82,6 +82,24 @@ class FitLoop:
         """Keep the Trainer from taking a count of smaller batches for a finished epoch, until `seat` corrects it."""
         self._count(-self._progress.current.processed)
 
+    def restart_mid_epoch(self) -> None:
+        """After `max_steps` or early stopping, Lightning would begin a new epoch, with new loaders."""
+        loop = self._trainer.fit_loop
+        loop._last_train_dl_reload_epoch = self._trainer.current_epoch
+        if not loop.epoch_loop.restarting:
+            loop.epoch_loop._restarting = True
+            loop.epoch_loop.update_restart_stage()
+
+    def level_totals(self) -> None:
+        """Lightning tells where a checkpoint was saved by how its totals of begun and finished batches differ.
+
+        A step that raised or was skipped stays in that difference for the rest of the run, and of those that resume
+        it. Each later checkpoint from a batch's end would then have its last batch trained on again.
+        """
+        total, current = self._progress.total, self._progress.current
+        for counter in ("started", "processed", "completed"):
+            setattr(total, counter, total.ready - current.ready + getattr(current, counter))
+
     def _count(self, extra: int) -> None:
         current = self._progress.current
         for counter in ("ready", "started", "processed", "completed"):

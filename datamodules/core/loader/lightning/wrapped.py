@@ -193,6 +193,7 @@ class WrappedFit(FitLoop):
 
     def step_ended(self) -> None:
         if self._round is not None:
+            self.level_totals()
             current, self._has_stepped = self._current_round(), True
             current.consumed = self._fetcher.fetched if self._by_hand else current.consumed + 1
             current.trained, current.ended = dict(current.delivered), self._fetcher.done
@@ -221,6 +222,8 @@ class WrappedFit(FitLoop):
             loop.reset_restart_stage()
         saved, self._saved = self._saved, None
         if saved is None:
+            if self._combined_were_cut_short:
+                self.restart_mid_epoch()
             return
         if saved["partial"]:
             raise cannot_resume("one wrapper keeps its iterator from epoch to epoch, and another does not")
@@ -231,13 +234,16 @@ class WrappedFit(FitLoop):
         if saved["ended"]:
             self._close_epoch(is_spent=replays and self._iteration is not self._combined)
         elif saved["consumed"]:
-            # After `max_steps` or early stopping, Lightning would begin a new epoch, with new loaders.
-            loop._last_train_dl_reload_epoch = self._trainer.current_epoch
-            if not loop.epoch_loop.restarting:
-                loop.epoch_loop._restarting = True
-                loop.epoch_loop.update_restart_stage()
+            self.restart_mid_epoch()
             if saved["one_for_one"] and self.taken >= self.steps:
                 self.reopen_epoch()
+
+    @property
+    def _combined_were_cut_short(self) -> bool:
+        """Only the Trainer's count has the place of several loaders. One alone rejoins its epoch by itself."""
+        several = holds_directly(self._trainer) and not self.alone and any(map(is_ours, self._combined.flattened))
+        resumes = self._trainer.fit_loop.is_resuming and not self._trainer.fit_loop.epoch_loop.restarting
+        return several and resumes and 0 < self.taken < self.steps and not self._progress.is_last_batch
 
     def _fetch_again(self) -> None:
         loop = self._trainer.fit_loop
