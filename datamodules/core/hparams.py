@@ -30,7 +30,7 @@ class Hyperparameters(AttributeDict):
         for name, value in dict(*others, **values).items():
             self[name] = value
 
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+    def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
         self.update(other)
         return self
 
