@@ -78,6 +78,50 @@ def test_one_colour_on_black_is_foreground_at_any_index(tmp_path, backend):
     assert np.array_equal(everything(dm)[1], [SHAPE, SHAPE])
 
 
+@pytest.mark.parametrize("ending", ["gif", "png"])
+def test_black_is_background_when_every_palette_has_it_second(tmp_path, backend, ending):
+    masks = {f"{name}.{ending}": (paletted(1 - SHAPE, RED, BLACK), {}) for name in "ab"}
+    assert np.array_equal(everything(with_masks(tmp_path, masks, backend=backend))[1], [SHAPE, SHAPE])
+    assert np.array_equal(everything(with_masks(tmp_path, masks, label_map={0: 0, 1: 1}))[1][0], 1 - SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("stored", "clear", "settings", "expected"),
+    [
+        ([255, 0], 255, {}, [0, 1]),
+        ([WHITE, RED], WHITE, {}, [0, 1]),
+        ([WHITE, RED], WHITE, {"mask_threshold": 128}, [0, 1]),
+        ([0, 128], 0, {"label_map": {0: 0, 128: 1}}, [0, 1]),
+        ([255, 2], 255, {}, [255, 2]),
+    ],
+)
+def test_a_png_whose_transparency_is_one_colour(tmp_path, backend, stored, clear, settings, expected):
+    masks = {"a.png": (np.uint8(stored)[SHAPE], {"transparency": clear})}
+    target = everything(with_masks(tmp_path, masks, backend=backend, **settings))[1]
+    assert np.array_equal(target[0], np.array(expected)[SHAPE])
+
+
+@pytest.mark.parametrize(("count", "top", "options"), [(4, 1, {}), (2, 255, {"planarconfig": "contig"})])
+def test_a_channel_for_each_class_is_not_taken_for_alpha(tmp_path, count, top, options):
+    layers = np.eye(4, dtype=np.uint8)[noise(12, 20, top=4)][:, :, :count] * top
+    with pytest.raises(DataError, match=r"a\.tif has different shapes in its channels"):
+        everything(with_masks(tmp_path, {"a.tif": (layers, options)}))
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.webp", {}), ("a.tif", {"compression": "jpeg"})])
+def test_lossy_masks_need_a_threshold(tmp_path, name, options):
+    with pytest.raises(DataError, match=rf"{name} .* blurs labels"):
+        everything(with_masks(tmp_path, {name: (SHAPE * 3, options)}))
+    assert np.array_equal(
+        everything(with_masks(tmp_path, {name: (SHAPE * 255, options)}, mask_threshold=128))[1][0], SHAPE
+    )
+
+
+def test_complex_pixels_are_not_cut_to_their_real_part(tmp_path):
+    with pytest.raises(DataError, match=r"0\.tif: it holds complex numbers"):
+        everything(folder_of(tmp_path, [SHAPE], [SHAPE * np.complex64(1j)], ending="tif"))
+
+
 def test_a_test_mask_is_numbered_by_the_training_palette(tmp_path):
     for split, mask in {"train": paletted(SHAPE * 2, BLACK, RED, GREEN), "test": paletted(SHAPE, GREEN, RED)}.items():
         save(tmp_path / split / "masks/a.png", mask)

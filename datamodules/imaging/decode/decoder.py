@@ -28,6 +28,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVI
 _AS_STORED = ("L", "LA", "RGB", "RGBA", "I", "I;16", "I;16B", "F")
 _TWELVE_BITS = 1 << 12
 _JPEG_START = b"\xff\xd8"
+_FIRST_CHUNK = 37  # Where a PNG names what follows its header. If that is the pixels, no colour is transparent.
+_GREYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
 _TINY_BYTES, _USUAL_GROWTH = 4_000, 4
 
 Rgba = tuple[int, int, int, int]
@@ -67,6 +69,9 @@ class MaskHeader(NamedTuple):
     alpha: bool = False
     one_bit: bool = False
     no_data: float | None = None
+    lossy: bool = False
+    untagged_band: bool = False
+    """Whether the file does not say that the channel which is taken for alpha is that."""
 
 
 def common_format(outlines: Mapping[str, Outline], *, any_channels: bool) -> tuple[int, str]:
@@ -93,11 +98,16 @@ def _palette(rgb: bytes, opacity: bytes) -> Palette:
     return tuple(color if color[3] else CLEAR for color in colors)
 
 
-def _pillow_header(image: Image.Image) -> MaskHeader:
-    if image.mode != "P" or image.palette is None:
-        return MaskHeader(alpha=image.mode in ("LA", "RGBA"), one_bit=image.mode == "1")
-    clear = image.info.get("transparency", b"")
+def _pillow_header(image: Image.Image, start: bytes) -> MaskHeader:
+    """Greys of which one is transparent count as a palette. Transparent black needs nothing, as black is background."""
+    clear, png = image.info.get("transparency", b""), png_header(start)
+    is_keyed = clear not in (b"", 0, (0, 0, 0)) and (png is None or png.bits == 8)
     opacity = b"\xff" * clear + b"\0" if isinstance(clear, int) else clear
+    if is_keyed and image.mode == "L":
+        return MaskHeader(_palette(_GREYS, opacity), alpha=True)
+    if image.mode != "P" or image.palette is None:
+        lossy = start.startswith(_JPEG_START) or start.startswith(b"WEBPVP8 ", 8)
+        return MaskHeader(alpha=is_keyed or image.mode in ("LA", "RGBA"), one_bit=image.mode == "1", lossy=lossy)
     # `getpalette` decodes the pixels, which only the formats with other layouts of a palette need.
     plain = image.palette.rawmode == "RGB"
     rgb = bytes(image.palette.palette if plain else image.getpalette() or ())
@@ -106,7 +116,8 @@ def _pillow_header(image: Image.Image) -> MaskHeader:
 
 def _tiff_header(tiff: Tiff) -> MaskHeader:
     if tiff.palette is None:
-        return MaskHeader(alpha=tiff.shape[2] in (2, 4), one_bit=tiff.bits == 1, no_data=tiff.no_data)
+        alpha = tiff.shape[2] in (2, 4)
+        return MaskHeader(None, alpha, tiff.bits == 1, tiff.no_data, tiff.lossy, alpha and not tiff.alpha)
     colors = tiff.palette.T >> 8 if tiff.palette.max() > 0xFF else tiff.palette.T
     return MaskHeader(_palette(colors.astype(np.uint8).tobytes(), b""), no_data=tiff.no_data)
 
@@ -246,22 +257,23 @@ class Decoder:
                 return np.atleast_3d(pixels), MaskHeader()
             if (png := png_header(data)) and png.bits == 16:
                 return self.bands(path), MaskHeader(alpha=png.channels in (2, 4))
-            header = _pillow_header(image := self._open(data, path, turn=False))
+            header = _pillow_header(image := self._open(data, path, turn=False), data)
             ImageOps.exif_transpose(image, in_place=True)
-            return np.atleast_3d(np.asarray(image if image.mode == "P" else image.convert(_mode(image)))), header
+            mode = "RGBA" if header.alpha and image.mode == "RGB" else _mode(image)
+            return np.atleast_3d(np.asarray(image if image.mode == "P" else image.convert(mode))), header
 
     def mask_header(self, path: str) -> MaskHeader:
         """The same header, without the pixels."""
         with reading(path), storage.open(path) as file:
-            start = file.read(32)
+            start = file.read(_FIRST_CHUNK + 4)
             if start.startswith(TIFF_STARTS):
                 return _tiff_header(Tiff(path, self.check_size))
-            if (png := png_header(start)) and png.colour_type in (GREY, RGB):
+            if (png := png_header(start)) and png.colour_type in (GREY, RGB) and start[_FIRST_CHUNK:] == b"IDAT":
                 return MaskHeader(one_bit=png.bits == 1)
             file.seek(0)
             image = _identified(file, start)
             self.check_size(image.height, image.width, path)
-            return _pillow_header(image)
+            return _pillow_header(image, start)
 
     def outline(self, path: str) -> Outline:
         """Reads only the header."""

@@ -51,6 +51,8 @@ class Tiff:
             for height, width in (self.shape[:2], self._cell):
                 check(height, width * math.ceil(self.shape[2] / 4), path)
             self.dtype = np.dtype(np.uint8 if page.dtype == np.bool_ else page.dtype)
+            if self.dtype.kind == "c":
+                raise ValueError("it holds complex numbers. Save their magnitude, or their two parts as bands.")
             self.orientation = int(page.tags.valueof(_ORIENTATION, 1))
             self._stored_size = self.shape[:2]
             if self.orientation in SIDEWAYS:
@@ -69,6 +71,7 @@ class Tiff:
         """(3, N) 16-bit colours."""
         self.literal = grey or page.photometric == _RGB or (page.photometric, page.compression) == (_YCBCR, _JPEG)
         """Whether the values are brightness, and not inks or indices."""
+        self.lossy = page.compression == _JPEG
         self.bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
         self.alpha = self.shape[2] == (2 if grey else 4) and any(page.extrasamples)
         self._gain = 255 // ((1 << self.bits) - 1) if grey and self.bits < 8 else 1

@@ -46,7 +46,6 @@ from datamodules.segmentation.samples.labels import Color, Labeling, void_for
 from datamodules.segmentation.samples.pairs import ImageFormat, Pairs, Row, rows_of
 
 Byte = Annotated[Whole, Field(le=0xFF)]
-_LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif")
 _FOR_MASK_FILES = ("color_table", "mask_threshold", "masks_dir", "mask_suffix", "image_suffix")
 
 
@@ -217,8 +216,11 @@ class MaskFolderDataModule(SegmentationDataModule, PairedFolders):
                     f"mask_threshold={self.mask_threshold}. Remove it if the masks hold class indices, or lower it."
                 )
             return count or 2, {0: 0, 1: 1}
-        if lossy := next((row[2] for row in rows if row[2].lower().endswith(_LOSSY)), None):
-            raise DataError(f"{lossy} is a JPEG, which blurs labels. For black and white, set mask_threshold=128.")
+        if lossy := next((path for path, header in self._headers().items() if header.lossy), None):
+            raise DataError(
+                f"{lossy} is a JPEG, or is compressed like one, which blurs labels. For black and white, set "
+                "mask_threshold=128."
+            )
         if self.color_table or self.label_map:
             return self.mapped_classes(self.label_map or {at: at for at in range(len(self.color_table or ()))})
         count, classes = super().find_classes()

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,26 +14,45 @@ from datamodules.imaging.render.resize import whole
 from datamodules.segmentation.samples.appearance import Appearance, hidden, is_grey, shown
 
 Survey = Callable[[Callable[[str], Any], Sequence[str]], Iterator[Any]]
+_BLACK, _GREYS = (0, 0, 0, 255), 256
 _DARK = 40  # Greys below this look alike, so they are class numbers and not colours for display.
 
 
-def _paints(decoder: Decoder, path: str) -> tuple[set[tuple[int, ...]], bool]:
-    """Up to two of a mask's visible colours, and whether any of it is transparent, or more so than the rest."""
+class _Paints(NamedTuple):
+    path: str
+    colors: set[tuple[int, ...]]
+    """Up to two of the visible ones."""
+    clear: bool = False
+    """Whether any of the mask is transparent, or more so than the rest."""
+    layered: bool = False
+    """Whether its last channel is no opacity, and would hide shapes in the others."""
+
+
+def _paints(decoder: Decoder, path: str) -> _Paints:
     picture, header = decoder.mask(path)
     mask = whole(picture) if header.palette is None else shown(header.palette, whole(picture))
     clear = hidden(mask)
     colors = mask[:, :, : 3 if mask.shape[2] > 2 else 1]
     visible = colors.reshape(-1, colors.shape[2]) if clear is None else colors[~clear]
     examples = [*visible[:1], *visible[(visible != visible[:1]).any(axis=1)][:1]]
-    return {tuple(np.resize(color, 3).tolist()) for color in examples}, clear is not None and bool(
-        (mask[:, :, -1] != mask[0, 0, -1]).any() or clear.any()
-    )
+    paints = {tuple(np.resize(color, 3).tolist()) for color in examples}
+    if clear is None:
+        return _Paints(path, paints)
+    last = mask[:, :, -1]
+    is_band = header.untagged_band or (mask.dtype.kind != "f" and last.max() == 1)
+    layered = is_band and bool(((beneath := colors[clear]) != beneath[:1]).any())
+    return _Paints(path, paints, bool((last != last[0, 0]).any() or clear.any()), layered)
 
 
 def _drawn_in_alpha(decoder: Decoder, headers: Mapping[str, MaskHeader], survey: Survey) -> bool:
     paints, any_clear = set[tuple[int, ...]](), False
     paths = [path for path, header in headers.items() if header.alpha]
-    for colors, clear in filter(None, survey(partial(_paints, decoder), paths)):
+    for path, colors, clear, layered in filter(None, survey(partial(_paints, decoder), paths)):
+        if layered:
+            raise DataError(
+                f"{path} has different shapes in its channels, and the last is not opacity. Save a mask as one "
+                "channel of class indices, such as the argmax of one-hot channels."
+            )
         paints, any_clear = paints | colors, any_clear or clear
         if len(paints) > 1:
             return False
@@ -53,7 +72,10 @@ def _plainly_indices(palettes: Collection[Palette]) -> Palette | None:
     longest = max(palettes, key=len)
     if any(palette != longest[: len(palette)] for palette in palettes):
         return None
-    is_ramp = all(color == (index, index, index, 255) for index, color in enumerate(longest))
+    if longest[0] != _BLACK and set(longest) == {longest[0], _BLACK}:
+        return None
+    keyed = len(longest) == _GREYS and longest.count(CLEAR) == 1
+    is_ramp = all(color == (at, at, at, 255) or (keyed and color == CLEAR) for at, color in enumerate(longest))
     return longest if is_ramp or not all(map(is_grey, longest)) else None
 
 
@@ -92,8 +114,11 @@ def settle_appearance(
         are_labels = greys <= set(mapped) if mapped else all(grey < _DARK or grey == 255 for grey in greys)
         if conflict or are_labels:
             return Appearance()
-    if conflict is None:
-        return Appearance(tuple(sorted({pair for own in used.values() for pair in own.items()})))
+    pairs = sorted({pair for own in used.values() for pair in own.items()})
+    # An encoder that builds its own palette, as Pillow does for a GIF, may put the paint before the black.
+    black_is_second = not mapped and len(pairs) == len(colors) == 2 and pairs[1] == (1, _BLACK)
+    if conflict is None and not black_is_second:
+        return Appearance(tuple(pairs))
     ordered = sorted(colors)
     if len(ordered) == 2 and ordered[0][:3] == CLEAR[:3] and not mapped:
         return Appearance(tuple(enumerate(ordered)))
