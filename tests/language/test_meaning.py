@@ -15,8 +15,8 @@ import torch
 
 from datamodules.cli import main
 from datamodules.core.hdf5.files import kept_open, open_hdf5
+from datamodules.core.storage.compression import zstd
 from datamodules.errors import ConfigError, DataError
-from datamodules.language.text.files import zstd
 from tests.language.tokens import make_samples, plain, trained, whole, write_byte_tokenizer, write_h5
 
 TOKENS = np.arange(1000, 1041)
@@ -53,8 +53,11 @@ def test_a_header_gives_the_type_and_is_not_trained_on(tmp_path, backend, write)
         (llm_c(TOKENS, 20240522), "llm.c header of an unknown kind"),
         (lit_gpt(TOKENS, 6), "type code 6"),
         (lit_gpt(TOKENS, 4, "<i4"), "says that it holds int32"),
+        (gzip.compress(TOKENS.tobytes()), "is gzipped"),
+        (b"PK\3\4" + bytes(96), "as torch.save writes"),
+        (struct.pack("<III", 1, 12, 94) + TOKENS.astype("<u2").tobytes(), "a chunk of litdata"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_check_reports_a_header_that_does_not_fit(tmp_path, capsys, content, cause):
     (tmp_path / "a.bin").write_bytes(content)
@@ -199,6 +202,13 @@ def test_a_text_file_that_fails_part_of_the_way_is_skipped_whole(read, tmp_path)
     (tmp_path / "data" / "a.txt").write_bytes(b"word " * 150_000 + b"\xff")
     (tmp_path / "data" / "b.txt").write_text(" " * 70_000 + "kept")
     assert read("gpt_text", "data", on_error="skip") == [" " * 70_000 + "kept"]
+
+
+@pytest.mark.parametrize("orient", ["columns", "records", "table", "split", "index"])
+def test_what_pandas_writes_as_json_is_read(read, tmp_path, orient):
+    table = pytest.importorskip("pandas").DataFrame({"id": [7, 8], "text": ["one", "two"]})
+    table.to_json(tmp_path / "a.json", orient=orient)
+    assert read("gpt_text", "a.json") == ["one", "two"]
 
 
 def test_text_in_a_cell_stays_text(read, tmp_path):

@@ -21,6 +21,11 @@ _LIT_GPT = struct.Struct("<7sQBQ")
 _LLM_C, _LLM_C_BYTES = struct.Struct("<iii"), 1024
 _LLM_C_KINDS = {(20240520, 1): ("uint16", 50256), (20240801, 7): ("uint32", 128000)}
 """By magic number and version: the tokens' type, and the token that opens a document, for GPT-2 and Llama 3."""
+_CONTAINERS = {
+    b"PK\3\4": "a zip file, as torch.save writes",
+    b"\x1f\x8b\x08\0": "gzipped",
+    b"\x1f\x8b\x08\x08": "gzipped",
+}
 
 Contents = tuple[np.dtype[Any], tuple[int, ...], int]
 """The tokens' type, their shape, and the address of the first."""
@@ -40,6 +45,8 @@ def flat_shard(path: Path, token_dtype: str | None) -> Shard:
             dtype = indexed_dtype(index, stamp.size)
             return Shard(path, stamp, dtype, (stamp.size // dtype.itemsize,), ChunkLayout(), by_ranges=by_ranges)
         if (contents := _header(path)) is None:
+            if kind := _container(path, stamp.size):
+                raise DataError(f"{path} is {kind}, and not bare tokens. Save its tokens with numpy.save.")
             dtype = _stated_dtype(path, stamp.size, token_dtype)
             contents = dtype, (stamp.size // dtype.itemsize,), 0
     dtype, shape, address = contents
@@ -65,6 +72,15 @@ def _header(path: Path) -> Contents | None:
     if 20_200_000 < magic < 21_000_000 and (not any(start[64:]) or magic in dict(_LLM_C_KINDS.keys())):
         raise DataError(f"{path} has an llm.c header of an unknown kind: magic number {magic}, version {release}.")
     return None
+
+
+def _container(path: Path, size: int) -> str | None:
+    """What a file is, if its first bytes show a format that is not read. Its framing would pass for tokens."""
+    start = storage.read(path, 0, 8).ljust(8, b"\xff")
+    items, first = struct.unpack("<II", start)  # litdata counts a chunk's items, and then lists their edges.
+    if first == 4 * (items + 2) <= size and int.from_bytes(storage.read(path, first - 4, 4), "little") == size:
+        return "a chunk of litdata"
+    return _CONTAINERS.get(start[:4])
 
 
 def _npy_header(path: Path) -> Contents:

@@ -62,6 +62,12 @@ def _rows_within(whole: Any, wanted: Callable[[str], bool]) -> list[Any] | None:
         if by_label and all(map(str.isdigit, columns[0])):
             return [{name: column[label] for name, column in whole.items()} for label in columns[0]]
         return None
+    names, cells = whole.get("columns"), whole.get("data")
+    if isinstance(names, list) and isinstance(cells, list) and any(map(wanted, map(str, names))):  # orient="split"
+        fits = all(isinstance(row, list) and len(row) == len(names) for row in cells)
+        return [dict(zip(map(str, names), row, strict=True)) for row in cells] if fits else None
+    if all(label.isdigit() and isinstance(row, dict) for label, row in whole.items()):  # orient="index"
+        return columns if columns and any(map(wanted, columns[0])) else None
     lists = [each for each in columns if isinstance(each, list) and each and isinstance(each[0], dict)]
     return lists[0] if len(lists) == 1 and any(map(wanted, lists[0][0])) else None
 
