@@ -67,6 +67,8 @@ class Indexable(ImageSource):
     def __init__(self, samples: Any) -> None:
         if hasattr(samples, "iloc") and samples.ndim == 2:
             raise DataError("Give a table's two columns, as in (table.image, table.label).")
+        if not hasattr(samples, "__len__"):
+            raise DataError(f"A {type(samples).__name__} has no length, so it cannot be shuffled. Make a list of it.")
         columns = isinstance(samples, tuple) and len(samples) == 2 and not isinstance(samples[0], tuple)
         self._given = samples[0] if columns else samples
         self._pictures = _by_position(self._given)

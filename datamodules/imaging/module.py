@@ -26,7 +26,7 @@ from datamodules.imaging.render.job import BatchOptions, ImageBatcher, Rendered,
 from datamodules.imaging.render.resize import whole
 from datamodules.imaging.render.user.adapters import Transform
 from datamodules.imaging.render.user.job import TransformBatcher, with_targets
-from datamodules.imaging.render.user.scale import training_scale
+from datamodules.imaging.render.user.scale import mixes_channels, training_scale
 from datamodules.imaging.source import ImageSource, Pixels
 
 PROBE_SIDE = 1024
@@ -110,9 +110,14 @@ class ImageDataModule(DataModule):
 
         def find() -> Normalization | None:
             assert self.transform is not None
-            return training_scale(
-                self.transform, next(self.transform_samples(source)), source.mask_dtype is not None, own
-            )
+            sample, has_mask = next(self.transform_samples(source)), source.mask_dtype is not None
+            scale = training_scale(self.transform, sample, has_mask, own)
+            if scale is not None and self.val_transform is None and mixes_channels(self.transform, sample, has_mask):
+                raise ConfigError(
+                    "transform changes the channels of every image, as Grayscale or a swap to BGR does, and "
+                    "evaluation must do the same. Set val_transform too, or choose channels with bands."
+                )
+            return scale
 
         if (found := self.remember(("training scale", split), find)) is None and self.val_transform is None:
             raise ConfigError(

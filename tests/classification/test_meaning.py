@@ -3,6 +3,7 @@
 import csv
 
 import albumentations as A
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -45,6 +46,43 @@ def test_every_band_and_level_reaches_the_batch(tmp_path, backend, bands, dtype,
     assert np.array_equal(predicted(dm)[0], stored) and dm.model_arguments()["channels"] == bands
     dm.bands = [1, 0]
     assert np.array_equal(predicted(dm)[0], stored[[1, 0]])
+
+
+def write_jp2(path, stored):
+    path.write_bytes(imagecodecs.jpeg2k_encode(stored, codecformat=path.suffix[1:], reversible=True))
+
+
+def write_ppm(path, stored):
+    path.write_bytes(b"P6 16 16 65535\n" + stored.astype(">u2").tobytes())
+
+
+def write_band_by_band(path, stored):
+    for band in np.moveaxis(stored, 2, 0):
+        tifffile.imwrite(path, band, append=True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "bands", "write"),
+    [
+        ("jp2", 3, write_jp2),
+        ("jp2", 4, write_jp2),
+        ("j2k", 2, write_jp2),
+        ("ppm", 3, write_ppm),
+        ("tif", 5, write_band_by_band),
+    ],
+)
+def test_other_files_keep_their_bands_and_levels(tmp_path, backend, ending, bands, write):
+    stored = noise(16, 16, bands, top=4096, dtype=np.uint16)
+    for label in "ab":
+        (tmp_path / label).mkdir()
+        write(tmp_path / label / f"0.{ending}", stored)
+    dm = datamodules.create("image_folder", data_dir=tmp_path, backend=backend, **PLAIN | AS_STORED)
+    assert np.array_equal(predicted(dm)[0].permute(1, 2, 0), stored)
+
+
+def test_samples_without_a_length_are_refused():
+    with pytest.raises(ConfigError, match="zip has no length"):
+        IndexableDataModule(train=zip([flat(0), flat(1)], [0, 1], strict=True)).train_dataloader()
 
 
 @pytest.mark.parametrize(("dtype", "top"), [(np.uint16, 4095), (np.float32, 16383)])
@@ -188,6 +226,20 @@ def test_evaluation_finds_the_scale_inside_a_transform(tmp_path, transform):
     picture = noise(16, 16, 3)
     dm = folders(tmp_path, picture, "png", "simclr", transform=transform, input_height=16, val_crop=None)
     np.testing.assert_allclose(predicted(dm)[0][0].permute(1, 2, 0), (picture / 255 - 0.5) / 0.25, atol=1e-4)
+
+
+@pytest.mark.parametrize("step", [T.Grayscale(3), T.Grayscale(), lambda image: image.flip(0)])
+def test_a_transform_that_changes_the_channels_needs_one_for_evaluation(tmp_path, step):
+    transform = T.Compose([T.ToTensor(), step])
+    with pytest.raises(ConfigError, match=r"changes the channels.*val_transform"):
+        predicted(folders(tmp_path, noise(16, 16, 3), "png", transform=transform))
+    predicted(folders(tmp_path, noise(16, 16, 3), "png", transform=transform, val_transform=transform))
+
+
+@pytest.mark.parametrize(("step", "channels"), [(T.Grayscale(3), ()), (T.RandomGrayscale(0.8), (3,))])
+def test_grey_that_is_random_or_changes_nothing_needs_none(tmp_path, step, channels):
+    dm = folders(tmp_path, noise(16, 16, *channels), "png", transform=T.Compose([step, T.ToTensor()]))
+    assert predicted(dm).shape == (2, 3, 16, 16)
 
 
 def test_views_on_two_scales_are_refused(tmp_path):

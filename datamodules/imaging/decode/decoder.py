@@ -8,13 +8,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageMode, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageMode, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from datamodules.core.manifest.strings import Strings
 from datamodules.core.storage import storage
 from datamodules.core.storage.many import Contents
 from datamodules.errors import DataError, reading
 from datamodules.imaging.decode.bands import PixelFormat, missing_values, storage_type
+from datamodules.imaging.decode.deep_colour import HEADER_BYTES, deep_pixels, deep_type
 from datamodules.imaging.decode.jpeg import Jpeg, Jpegs, TurnedJpeg
 from datamodules.imaging.decode.jpeg_header import CHANNELS, CUT, HEIGHT, TURNED, WIDTH, not_plain
 from datamodules.imaging.decode.orientation import SIDEWAYS, upright
@@ -46,7 +47,7 @@ class Outline(NamedTuple):
     dtype: np.dtype[Any]
     orientation: int
     alpha: bool = False
-    """Whether the last channel is opacity. In a TIFF of more than 8 bits it is a band, however it is tagged."""
+    """Whether the last channel is opacity. In a TIFF or JPEG 2000 of over 8 bits it is a band, whatever its tag."""
     no_data: float | None = None
 
     @property
@@ -132,7 +133,7 @@ def without_alpha(pixels: Pixels) -> Pixels:
     return blended
 
 
-def _identified(file: BinaryIO, start: bytes) -> Image.Image:
+def _identified(file: BinaryIO, start: bytes) -> ImageFile.ImageFile:
     """`Image.open` has a size limit that is lower than ours, so the usual formats go round it."""
     if png_header(start):
         return PngImagePlugin.PngImageFile(file)
@@ -232,7 +233,10 @@ class Decoder:
                 stored = np.atleast_3d(imagecodecs.png_decode(data))[:, :, : png.channels]
                 pixels = upright(stored, self.outline(path).orientation)
             if pixels is None:
-                image = self._open(data, path)
+                image = self._open(data, path, turn=False)
+                if deep_type(image, data) is not None:
+                    return deep_pixels(image, data)
+                ImageOps.exif_transpose(image, in_place=True)
                 image.info.pop("transparency", None)
                 pixels = np.asarray(image.convert(_mode(image)))
             return np.atleast_3d(pixels)
@@ -278,7 +282,7 @@ class Decoder:
     def outline(self, path: str) -> Outline:
         """Reads only the header."""
         with reading(path), storage.open(path) as file:
-            start = file.read(32)
+            start = file.read(HEADER_BYTES)
             file.seek(0)
             if start.startswith(TIFF_STARTS):
                 tiff = Tiff(path, self.check_size)
@@ -291,6 +295,8 @@ class Decoder:
             (width, height), mode = image.size, ImageMode.getmode(_mode(image))
             self.check_size(height, width, path)
             channels, dtype = len(mode.bands), np.dtype(mode.typestr).newbyteorder("=")
+            if (deep := deep_type(image, start)) is not None:
+                return Outline(height, width, channels, deep, orientation=1)
             if png and png.bits == 16:
                 channels, dtype = png.channels, np.dtype(np.uint16)
             # A PNG's own `getexif` decodes all of it.
@@ -323,7 +329,7 @@ class Decoder:
             pixels = without_alpha(pixels if tiff.shape[2] == 4 else pixels[:, :, [0, 0, 0, 1]])
         return PixelFormat(3).convert(pixels, path, tiff.no_data if tiff.dtype == np.uint8 else None)[0]
 
-    def _open(self, data: bytes, path: str, *, turn: bool = True) -> Image.Image:
+    def _open(self, data: bytes, path: str, *, turn: bool = True) -> ImageFile.ImageFile:
         image = _identified(io.BytesIO(data), data)
         self.check_size(image.height, image.width, path)
         if turn:
@@ -332,7 +338,7 @@ class Decoder:
 
     def _any_rgb(self, data: bytes, path: str, *, turn: bool = True) -> Pixels:
         with reading(path):
-            image = self._open(data, path, turn=turn)
+            image: Image.Image = self._open(data, path, turn=turn)
             if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
                 image = Image.fromarray(_eight_bits(np.asarray(image), path))
             elif (png := png_header(data)) and png.bits == 16:

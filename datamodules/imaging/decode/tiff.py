@@ -30,6 +30,13 @@ def open_tiff(path: str) -> Iterator[Any]:
         yield file
 
 
+def _parts(file: Any) -> list[Any]:
+    """The series that hold the picture. tifffile makes one of each band that was written by a call of its own."""
+    first = file.series[0]
+    alike = [series for series in file.series if (series.shape, series.dtype) == (first.shape, first.dtype)]
+    return alike if len(first.shape) == 2 else [first]
+
+
 class Tiff:
     """A TIFF as a viewer shows it: upright, with black as 0 and at least 8 bits. A palette file gives its indices.
 
@@ -39,12 +46,13 @@ class Tiff:
     def __init__(self, path: str, check: Callable[[int, int, str], None]) -> None:
         self._path = path
         with open_tiff(path) as file:
-            page, series = file.pages.first, file.series[0]
-            self._stacked = math.prod(series.shape) != math.prod(page.shape)
+            page, parts = file.pages.first, _parts(file)
+            stored = parts[0].shape if len(parts) == 1 else (len(parts), *parts[0].shape)
+            self._stacked = math.prod(stored) != math.prod(page.shape)
             self.shape: tuple[int, ...] = (page.imagelength, page.imagewidth, page.samplesperpixel)
             if self._stacked:  # Bands saved as pages, along the shortest axis.
-                if len(sizes := [size for size in series.shape if size > 1]) != 3:
-                    raise ValueError(f"it holds an array of shape {series.shape}, not one picture.")
+                if len(sizes := [size for size in stored if size > 1]) != 3:
+                    raise ValueError(f"it holds an array of shape {stored}, not one picture.")
                 self._band_axis = sizes.index(bands := min(sizes))
                 self.shape = (*sizes[: self._band_axis], *sizes[self._band_axis + 1 :], bands)
             self._cell = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, page.imagewidth)
@@ -101,7 +109,8 @@ class Tiff:
         with reading(self._path):
             if self._stacked:
                 with open_tiff(self._path) as file:
-                    picture = np.moveaxis(file.asarray().squeeze(), self._band_axis, -1)
+                    parts = [part.asarray() for part in _parts(file)]
+                picture = np.moveaxis(np.squeeze(parts if len(parts) > 1 else parts[0]), self._band_axis, -1)
             elif self._raw is not None:
                 return self._from_rows(box, self._raw)
             else:

@@ -21,20 +21,29 @@ from datamodules.imaging.source import Pixels, white
 Line = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Each channel's scale and shift."""
 _SCALING = {"ToTensor", "PILToTensor", "ToImage", "ToTensorV2", "ToDtype", "ConvertImageDtype", "ToFloat", "Normalize"}
-_SEEDS = 3
+_SEEDS, _SEEDS_FOR_ALWAYS = 3, 32
+
+
+def _level(view: torch.Tensor) -> NDArray[np.float64]:
+    """Each channel's value in what has become of a flat picture."""
+    return view.flatten(1).double().median(dim=1).values.numpy()
+
+
+def _levels(sample: Pixels) -> Pixels:
+    """Three dark values within a picture's range, which a change of brightness does not clip."""
+    top = 255.0 if sample.dtype == np.uint8 else float(np.abs(sample).max()) or white(sample.dtype)
+    return (np.array([0.1, 0.25, 0.4]) * (top if sample.dtype.kind == "f" else max(top, 20))).astype(sample.dtype)
 
 
 def _measured(run: Callable[[Pixels, int], torch.Tensor], sample: Pixels) -> Line | None:
     """None unless `run` maps values by one straight line for each channel, whatever its seed."""
-    top = 255.0 if sample.dtype == np.uint8 else float(np.abs(sample).max()) or white(sample.dtype)
-    levels = (np.array([0.1, 0.25, 0.4]) * (top if sample.dtype.kind == "f" else max(top, 20))).astype(sample.dtype)
-    found = []
+    levels, found = _levels(sample), []
     for seed in range(_SEEDS):
         try:
             views = [run(np.full_like(sample, level), seed) for level in levels]
         except Exception:  # A user's step may refuse a flat picture, or need one that was left out.
             return None
-        found.append([view.flatten(1).double().median(dim=1).values.numpy() for view in views])
+        found.append(list(map(_level, views)))
     values, stored = np.array(found), levels.astype(np.float64)
     if values.shape[2] != sample.shape[2] or not np.isfinite(values).all():
         return None
@@ -80,6 +89,26 @@ def scales_down(transform: Transform, flat: Pixels) -> bool:
         except Exception:  # A user's step may refuse a flat picture.
             return False
     return not any(view.abs().max() > flat.max() / 16 for view in views)
+
+
+def mixes_channels(transform: Transform, sample: Pixels, has_mask: bool) -> bool:
+    """Whether it always reorders, blends, adds or drops channels in one way that changes `sample`."""
+    caller, mask = Caller(transform), np.zeros(sample.shape[:2], np.uint8) if has_mask else None
+    low, _, high = _levels(sample)
+    flat, tinted, first = np.full_like(sample, low), np.full_like(sample, low), None
+    tinted[:, :, 0] = high
+    with borrowed_generators():
+        for seed in range(_SEEDS_FOR_ALWAYS):
+            try:
+                before, after = (_level(caller(image.copy(), mask, seed)[0][0]) for image in (flat, tinted))
+            except Exception:  # A user's step may refuse a flat picture.
+                return False
+            if len(change := np.abs(after - before)) != sample.shape[2]:
+                return True
+            first = change if first is None else first
+            if not (change[1:] > change[0] / 2).any() or not np.allclose(change, first):
+                return False
+    return bool((sample != sample[:, :, :1]).any())
 
 
 def training_scale(transform: Transform, sample: Pixels, has_mask: bool, own: Normalization) -> Normalization | None:
