@@ -224,3 +224,8 @@ def test_evaluation_under_a_transform_leaves_out_what_it_cannot_read_and_predict
     for name, _, _, score in rows:
         centre = v1.CenterCrop(1)(Image.open(module.data_dir / "val" / name)).getpixel((0, 0))
         assert float(score) == pytest.approx(1 / (1 + np.exp(-abs(centre[0] - centre[1]) / 255)), abs=0.003)
+
+
+def test_a_std_that_would_make_pixels_infinite_is_refused(create):
+    with pytest.raises(ConfigError, match="infinite"):
+        next(iter(create(std=1e-45).train_dataloader()))

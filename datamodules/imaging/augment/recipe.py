@@ -65,6 +65,8 @@ class Normalization:
             if np.dtype(dtype).kind == "u" and np.max(values) > 1:
                 raise ConfigError(f"{name} is on the 0 to 1 scale, and is {values}. Divide it by {white(dtype):.0f}.")
         centre, spread, full = np.resize(mean, channels), np.resize(std, channels), full or white(dtype)
+        if ((1 + np.abs(centre)) / np.finfo(np.float32).max > spread).any():
+            raise ConfigError(f"std is {std}, which is so small that normalised values would be infinite.")
         fill = centre * full if np.dtype(dtype).kind == "f" else np.rint(np.clip(centre * full, 0, white(dtype)))
         return cls((1 / (full * spread)).astype(np.float32), (-centre / spread).astype(np.float32), fill.astype(dtype))
 
