@@ -26,6 +26,7 @@ _UNREADABLE, _DAMAGED = 1, 2
 _ADVICE_BYTES = 128 << 10  # The system reads no more than its read-ahead size for one call.
 _BYTES = np.zeros(1, np.uint8)  # A type, for pointers.
 _LARGE_BYTES = 6 << 20  # Such a read keeps a disk busy by itself.
+_THREADS_PER_CORE = 3  # At most, of readers and workers together.
 
 
 class Fetched(NamedTuple):
@@ -34,7 +35,7 @@ class Fetched(NamedTuple):
     failed: NDArray[np.bool_]
     owner: object
     loading_seconds: float
-    """The CPU time of loading mapped records. Fresh memory is costly on some virtual machines, but is no slow disk."""
+    """How long the CPU work of loading mapped records may have lasted. On some virtual machines that is much."""
 
 
 @brief
@@ -131,7 +132,7 @@ class DiskReads:
     def _fetch(self, rows: Entries, lines: Ints, mappings: object) -> Fetched:
         began = time.thread_time()
         _load(rows)
-        loading_seconds = time.thread_time() - began
+        loading_seconds = (time.thread_time() - began) * _THREADS_PER_CORE
         ranges, size = _ranges(rows, lines)
         buffer = direct.aligned(self._buffers, size)
         with self._large_reads if size > _LARGE_BYTES else nullcontext(), disk_queue() as queue:
