@@ -92,9 +92,9 @@ def _cut(volume: Pixels, corner: Ints, mirror: bool, fill: Pixels, scale: Any, s
                     continue
                 start = np.int64(volume.ctypes.data) + z * volume.strides[0] + y * pitch
                 start += ((corner[2] + left) * channels + c) * volume.itemsize
-                # A patch's rows are too short for the processor to see them coming.
-                for at in range(0, (right - left) * channels * volume.itemsize + 64, 64):
-                    prefetch(start + _ROWS_AHEAD * pitch + at)
+                if right - left < volume.shape[2]:  # The processor sees whole rows coming, but not a patch's.
+                    for at in range(0, (right - left) * channels * volume.itemsize + 64, 64):
+                        prefetch(start + _ROWS_AHEAD * pitch + at)
                 target = np.int64(out.ctypes.data) + (((c * depth + d) * height + h) * width + left) * out.itemsize
                 old, new = pointer(start, volume), pointer(target, out)
                 if scale is None:
