@@ -4,9 +4,9 @@ import errno
 import os
 import shutil
 import threading
-import time
+import weakref
 from collections import namedtuple
-from contextlib import nullcontext
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -43,6 +43,7 @@ def free(monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda: amount[0])
     monkeypatch.setattr(memory, "_SMALL_DATASET", 0)
     monkeypatch.setattr(memory, "_LIBRARY_BYTES", 0)
+    monkeypatch.setattr(memory, "_LOADING_DELAY", 0)
     monkeypatch.setattr(pace, "_WINDOW_SECONDS", 60)
     monkeypatch.setattr(pace, "_LEAST_PATIENCE", 60)
     return amount
@@ -51,13 +52,15 @@ def free(monkeypatch):
 @pytest.fixture
 def fetched(monkeypatch):
     """For each record that was read from disk, its bytes and how many of them were read."""
-    found, original = [], reads._read
+    found, original = [], reads._requests
 
-    def counted(rows, ranges, *rest):
-        found.extend(zip(rows["size"].sum(axis=1), (ranges[..., 3] - ranges[..., 2]).sum(axis=1), strict=True))
-        return original(rows, ranges, *rest)
+    def counted(rows, *rest):
+        requests, *_ = result = original(rows, *rest)
+        read = np.bincount(requests[:, reads._RECORD], requests[:, queued.SIZE])
+        found.extend(zip(rows["size"].sum(axis=1), read, strict=True))
+        return result
 
-    monkeypatch.setattr(reads, "_read", counted)
+    monkeypatch.setattr(reads, "_requests", counted)
     return found
 
 
@@ -80,7 +83,7 @@ def epoch(loader, number=0, *, close=True):
 
 def upkeep_ends():
     for thread in threading.enumerate():
-        if thread.name == "datamodules-cache-upkeep":
+        if thread.name in ("datamodules-cache-upkeep", "datamodules-cache-load"):
             thread.join()
 
 
@@ -130,23 +133,42 @@ def test_a_large_mask_comes_from_disk_compressed_if_that_is_much_smaller(free, f
 
 def test_reads_do_not_depend_on_the_system_having_a_queue(make, free, fetched, monkeypatch):
     expected = epoch(make())
-    monkeypatch.setattr(reads, "disk_queue", lambda: nullcontext(0))
+    monkeypatch.setattr(queued, "_context", lambda: 0)
     monkeypatch.setattr(reader.Reader, "_describe", None)  # So that nothing can come from the files.
     assert same(epoch(make()), expected) and len(fetched) == COUNT
 
 
-def test_a_queue_serves_more_reads_than_it_holds_and_reports_each(tmp_path):
+def test_a_queue_serves_more_reads_than_it_holds_and_reports_each(tmp_path, monkeypatch):
     (content := np.random.default_rng(0).integers(0, 256, (100, 16), np.uint8)).tofile(tmp_path / "file")
     there, gone = (np.frombuffer(bytes(tmp_path / name) + b"\0", np.uint8) for name in ("file", "gone"))
     into = np.zeros((101, 16), np.uint8)
     paths = [gone if row == 40 else there for row in range(101)]
-    requests = np.array([(path.ctypes.data, into[row].ctypes.data, 16, 16 * row) for row, path in enumerate(paths)])
-    with queued.disk_queue() as queue:
-        if not queue:
+    requests = np.array([(path.ctypes.data, into[row].ctypes.data, 16, 16 * row, 0) for row, path in enumerate(paths)])
+    monkeypatch.setattr(direct, "DIRECT", 0)
+    with closing(queued.Queue(requests, into)) as queue:
+        if not queue.overlaps:
             pytest.skip("This system has no asynchronous I/O.")
-        counts = queued.read_queued(queue, requests, os.O_RDONLY)
+        assert queue.advance(0, 3, 10, 60) and not into[10:].any() and queue.advance(3, 101, 101, 60)
+    counts = requests[:, queued.COUNT]
     content[40] = 0
     assert counts.tolist() == [16] * 40 + [0] + [16] * 59 + [0] and (into[:100] == content).all()
+
+
+def test_memory_is_kept_until_the_disk_has_finished_with_it(tmp_path, monkeypatch):
+    (tmp_path / "file").write_bytes(b"content")
+    path, into = np.frombuffer(bytes(tmp_path / "file") + b"\0", np.uint8), np.zeros(7, np.uint8)
+    monkeypatch.setattr(direct, "DIRECT", 0)
+    queue, alive = queued.Queue(np.array([[path.ctypes.data, into.ctypes.data, 7, 0, 0]]), into), weakref.ref(into)
+    if not queue.overlaps:
+        pytest.skip("This system has no asynchronous I/O.")
+    queue.advance(0, 0, 1, 0)
+    with monkeypatch.context() as silent_disk:
+        silent_disk.setattr(queued, "_collect", lambda *_: False)
+        queue.close()
+        del queue, into
+        assert alive() is not None
+    queued.Queue(np.zeros((0, 5), np.int64), None).close()
+    assert alive() is None
 
 
 def test_a_transform_gets_whole_records_from_disk(make, free, fetched):
@@ -169,7 +191,7 @@ def test_what_is_in_memory_follows_the_free_memory(make, free, fetched, tmp_path
     counts = []
     for share in (0, 2, 0.5, 0):
         free[0] = share * cached_bytes(tmp_path)
-        for _ in range(3):
+        for _ in range(4):
             upkeep_ends()
             fetched.clear()
             assert same(epoch(loader, close=False), expected)
@@ -178,13 +200,36 @@ def test_what_is_in_memory_follows_the_free_memory(make, free, fetched, tmp_path
     assert counts[0] == counts[3] == COUNT and counts[1] == 0 and COUNT / 2 <= counts[2] < COUNT
 
 
-def test_a_record_that_fits_in_memory_comes_from_disk_once(make, free, fetched, monkeypatch):
+def test_records_that_fit_in_memory_come_from_disk_until_they_are_loaded(make, free, fetched, monkeypatch):
+    may_load, load = threading.Event(), memory._load
+    monkeypatch.setattr(memory, "_load", lambda content: may_load.wait(600) and load(content))
     monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
     monkeypatch.setattr(memory, "_SURVEY_SECONDS", 600)
     expected, free[0] = epoch(make()), 1 << 30
     loader = make()
-    assert same(epoch(loader, close=False), expected) and len(fetched) == COUNT
+    try:
+        assert same(epoch(loader, close=False), expected) and len(fetched) == COUNT
+    finally:
+        may_load.set()
+    upkeep_ends()
     assert same(epoch(loader), expected) and len(fetched) == COUNT
+
+
+@pytest.mark.parametrize(("cores", "pause"), [(1, 4), (2, 1.5), (5, 0)])
+def test_loading_leaves_most_of_the_cores_time_to_the_workers(make, free, monkeypatch, cores, pause):
+    """In simulated time, where each part takes a second of CPU time."""
+    epoch(make())
+    free[0], pauses, seconds = 1 << 30, [], [0]
+    clock = SimpleNamespace(monotonic=lambda: 0, perf_counter=lambda: seconds[0], thread_time=lambda: seconds[0])
+    monkeypatch.setattr(memory, "time", clock)
+    monkeypatch.setattr(memory, "_load", lambda content: seconds.insert(0, seconds[0] + 1))
+    monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
+    monkeypatch.setattr(memory, "usable_cores", lambda: cores)
+    monkeypatch.setattr(memory.Upkeep, "_pause", lambda self, seconds: pauses.append(seconds))
+    epoch(loader := make(), close=False)
+    upkeep_ends()
+    loader.close()
+    assert pauses[1:] == pytest.approx([pause] * seconds[0]) and seconds[0]
 
 
 @pytest.mark.parametrize("memory_free", [0, 1 << 30])
@@ -194,7 +239,11 @@ def test_damage_after_a_record_was_used_is_noticed(make, free, fetched, tmp_path
     monkeypatch.setattr(memory, "_SURVEY_SECONDS", 600)
     monkeypatch.setattr(index, "_SECONDS_PER_SHARD", 0)
     expected, loader, free[0] = epoch(make()), make(), memory_free
-    assert same(epoch(loader, close=False), expected) and len(fetched) == COUNT
+    for _ in range(2):
+        fetched.clear()
+        assert same(epoch(loader, close=False), expected)
+        upkeep_ends()
+    assert len(fetched) == (0 if memory_free else COUNT)
     for path in tmp_path.rglob("*.shard"):
         content = np.fromfile(path, np.uint8)
         content[77 : -2 * direct.PAGE : direct.PAGE] ^= 0x80
@@ -203,6 +252,7 @@ def test_damage_after_a_record_was_used_is_noticed(make, free, fetched, tmp_path
             path.unlink()
     assert same(epoch(loader, close=False), expected) and same(epoch(loader), expected)
     fetched.clear()
+    free[0] = 0
     assert same(epoch(make()), expected) and len(fetched) == COUNT
 
 
@@ -222,13 +272,11 @@ def test_a_file_system_that_refuses_direct_transfers_still_caches(make, free, fe
 
 
 def test_a_disk_that_does_not_answer_is_not_waited_for(make, free, monkeypatch):
-    expected, answer, original = epoch(make()), threading.Event(), reads.DiskReads._fetch
+    expected, waits = epoch(make()), []
     monkeypatch.setattr(pace, "_LEAST_PATIENCE", 0.01)
-    monkeypatch.setattr(reads.DiskReads, "_fetch", lambda *arguments: answer.wait(600) and original(*arguments))
-    try:
-        assert same(epoch(make()), expected)
-    finally:
-        answer.set()
+    monkeypatch.setattr(queued.Queue, "advance", lambda self, start, stop, ahead, seconds: waits.append(seconds))
+    monkeypatch.setattr(reads, "_verify", lambda rows, requests, *_: len(requests) and pytest.fail("It has not come."))
+    assert same(epoch(make()), expected) and 0.01 <= max(waits) < 5
 
 
 @pytest.mark.parametrize("overlap", [True, False])
@@ -247,16 +295,6 @@ def test_a_slow_disk_is_used_only_as_far_as_it_helps(read, overlap):
         times.append(decoding + waited)
     taken = np.mean(times[100:]) / 64
     assert taken < (1.05 * read if read < decode / 2 else decode * (1 if overlap and read < 0.1 else 1.03))
-
-
-def test_costly_fresh_memory_is_not_taken_for_a_slow_disk(make, free, monkeypatch):
-    expected, waits, load = epoch(make()), [], reads._load
-    free[0], jumps = 1 << 40, iter(range(0, 1 << 40, 1000))
-    monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
-    monkeypatch.setattr(reads, "_load", lambda rows: time.sleep(0.02) or load(rows))
-    monkeypatch.setattr(reads, "time", SimpleNamespace(thread_time=lambda: next(jumps)))  # All of that was CPU time.
-    monkeypatch.setattr(pace.Pace, "waited", lambda self, count, seconds: waits.append(seconds))
-    assert same(epoch(make()), expected) and waits and not any(waits)
 
 
 def test_the_automatic_limit_is_a_quarter_of_the_disk_and_room_is_given_back(make, free, tmp_path, monkeypatch):

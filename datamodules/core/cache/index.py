@@ -54,6 +54,7 @@ class Shard:
     """`path` as a C string."""
     sums: NDArray[np.uint32]
     stale: int = 0
+    loaded: bool = False
 
     def is_unchanged(self) -> bool:
         with suppress(OSError):
@@ -217,17 +218,26 @@ class Index:
         with self._lock:
             return [self.shards[name] for name in sorted(self.shards)]
 
-    def map(self, shard: Shard, *, loaded: bool) -> None:
+    def map(self, shard: Shard) -> None:
         with self._lock, suppress(OSError):
             if shard not in self.mappings and shard.path.name in self.shards:
                 content = map_shard(shard.path, shard.nbytes)
                 self.mappings = self.mappings | {shard: content}
-                rows = self._table[shard.rows]
-                rows["mapped"], rows["loaded"] = content.ctypes.data, loaded
+                self._table["mapped"][shard.rows] = content.ctypes.data
+
+    def unloaded(self) -> list[Shard]:
+        """The mapped shards that are not yet in memory, oldest first."""
+        with self._lock:
+            return [each for each in self.oldest_first() if each in self.mappings and not each.loaded]
+
+    def mark_loaded(self, shard: Shard) -> None:
+        with self._lock:
+            if shard in self.mappings:
+                self._table["loaded"][shard.rows] = shard.loaded = True
 
     def unmap(self, shard: Shard) -> None:
         with self._lock:
             if shard in self.mappings:
                 self.mappings = {other: content for other, content in self.mappings.items() if other is not shard}
                 rows = self._table[shard.rows]
-                rows["mapped"] = rows["address"] = rows["loaded"] = False
+                rows["mapped"] = rows["address"] = rows["loaded"] = shard.loaded = False

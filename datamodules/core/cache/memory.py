@@ -1,26 +1,46 @@
 """Keeping in memory the shards that fit there, as other programs take and free memory and disk.
 
 Those shards are mapped, so their memory is the page cache's: ranks share it, and the system can take it back.
-Each record is loaded at its first use.
+A thread loads them, and their records are read from disk until it has.
 """
 
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from mmap import MADV_WILLNEED, PAGESIZE
 
 import numpy as np
 
 from datamodules.core.cache.directory import Space
 from datamodules.core.cache.index import Index, Shard
+from datamodules.core.cache.shard import Bytes
 from datamodules.core.cache.writer import Writer
-from datamodules.core.runtime.limits import free_memory
+from datamodules.core.runtime.jit import kernel
+from datamodules.core.runtime.libc import madvise
+from datamodules.core.runtime.limits import free_memory, usable_cores
 
 _SHARE_OF_FREE = 0.85
 _LIBRARY_BYTES = 400 << 20  # The code of torch and the like counts as free memory, but is in constant use.
 _SLACK = 1.1  # Free memory wavers, and a shard should not come and go with it.
 _SURVEY_SECONDS = 2.0
 _SMALL_DATASET = 64 << 20
+_LOAD_BYTES = 1 << 20  # Little at a time, so that the workers' reads do not queue behind it.
+_ADVICE_BYTES = 128 << 10  # The system reads no more than its read-ahead size for one call.
+_LOADING_DELAY = (
+    1.0  # Seconds. Workers touch fresh buffers when they turn to the disk, and a brief run needs no loading.
+)
+_LOADING_SHARE = 0.2
+"""Of the cores' time. On a virtual machine, the first touch of memory can cost more than decoding the picture in it."""
+
+
+@kernel
+def _load(content: Bytes) -> int:
+    """Bring mapped bytes into memory, and nothing around them. The result means nothing."""
+    for start in range(0, len(content), _ADVICE_BYTES):
+        madvise(content.ctypes.data + start, min(len(content) - start, _ADVICE_BYTES), MADV_WILLNEED)
+    return int(content[::PAGESIZE].sum())
 
 
 def _in_page_cache(shard: Shard) -> bool:
@@ -33,12 +53,12 @@ def _in_page_cache(shard: Shard) -> bool:
 
 
 class Upkeep:
-    """Surveys the disk and the memory while the cache is in use, on a thread of its own."""
+    """Surveys the disk and the memory while the cache is in use, and loads mapped shards. Each job has a thread."""
 
     def __init__(self, space: Space, index: Index, writer: Writer) -> None:
         self._space, self._index, self._writer = space, index, writer
-        self._thread: threading.Thread | None = None
-        self._lock, self._closed = threading.Lock(), False
+        self._threads: dict[str, threading.Thread] = {}
+        self._lock, self._closed = threading.Lock(), threading.Event()
         self._allowance, self._surveyed = 0.0, 0.0
         self._survey()
 
@@ -59,25 +79,54 @@ class Upkeep:
             total += shard.nbytes
             if total <= self._allowance:
                 if shard not in self._index.mappings:
-                    self._index.map(shard, loaded=small or _in_page_cache(shard))
+                    self._index.map(shard)
+                    if small or _in_page_cache(shard):
+                        self._index.mark_loaded(shard)
             elif total > self._allowance * _SLACK:
                 self._index.unmap(shard)
 
     def tick(self) -> None:
         """Call at each use of the cache."""
         if time.monotonic() > self._surveyed + _SURVEY_SECONDS:
-            with self._lock:
-                if not self._closed and (self._thread is None or not self._thread.is_alive()):
-                    self._thread = threading.Thread(target=self._run, name="datamodules-cache-upkeep", daemon=True)
-                    self._thread.start()
+            self._start("upkeep", self._look_around)
+
+    def load(self) -> None:
+        """Call when a record of a mapped shard has to be read from disk."""
+        self._start("load", self._load_shards)
 
     def close(self) -> None:
         with self._lock:
-            self._closed, thread = True, self._thread
-        if thread is not None and thread is not threading.current_thread():
-            thread.join()
+            self._closed.set()
+        for thread in self._threads.values():
+            if thread is not threading.current_thread():
+                thread.join()
 
-    def _run(self) -> None:
+    def _start(self, job: str, target: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._closed.is_set() and not (job in self._threads and self._threads[job].is_alive()):
+                self._threads[job] = threading.Thread(target=target, name=f"datamodules-cache-{job}", daemon=True)
+                self._threads[job].start()
+
+    def _look_around(self) -> None:
         self._survey()
         self._index.scan()
         self.arrange()
+
+    def _pause(self, seconds: float) -> bool:
+        """True if the cache has been closed."""
+        return self._closed.wait(seconds)
+
+    def _load_shards(self) -> None:
+        if self._pause(_LOADING_DELAY):
+            return
+        cores = _LOADING_SHARE * usable_cores()
+        for shard in self._index.unloaded():
+            for start in range(0, 0 if _in_page_cache(shard) else shard.nbytes, _LOAD_BYTES):
+                if (content := self._index.mappings.get(shard)) is None or not shard.is_unchanged():
+                    break
+                began, used = time.perf_counter(), time.thread_time()
+                _load(content[start : start + _LOAD_BYTES])
+                if self._pause((time.thread_time() - used) / cores - (time.perf_counter() - began)):
+                    return
+            else:
+                self._index.mark_loaded(shard)

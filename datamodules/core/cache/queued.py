@@ -1,80 +1,130 @@
-"""Handing a disk many reads at once, through Linux's asynchronous I/O.
-
-With one read at a time, the disk stands idle whenever the reading thread has to wait for a core.
-"""
+"""Handing a disk many reads at once, through Linux's asynchronous I/O, so that a worker renders meanwhile."""
 
 import ctypes
 import os
 import platform
 import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.core.cache import direct
 from datamodules.core.runtime.jit import kernel
 from datamodules.core.runtime.libc import LIBC, close_file, open_file, syscall
 
 Ints = NDArray[np.int64]
-PATH, INTO, SIZE, OFFSET = range(4)
-"""The columns of a request. The first two are addresses."""
+PATH, INTO, SIZE, OFFSET, COUNT = range(5)
+"""The first columns of a request. `PATH` and `INTO` are addresses, and `COUNT` is how many bytes came."""
+PENDING = -(1 << 62)
+"""The count of a request that has not ended."""
 _CALLS = {"x86_64": (206, 208, 209), "aarch64": (0, 4, 2)}
 _SETUP, _GET_EVENTS, _SUBMIT = _CALLS.get(platform.machine(), (0, 0, 0))
 _AVAILABLE = sys.platform == "linux" and platform.machine() in _CALLS
-_DEPTH = 32
+_DEPTH = 64
+_SUBMITTED, _IN_FLIGHT = range(2)
 # In 64-bit words, `struct iocb` and `struct io_event`. A read's operation code is 0.
 _TAG, _DESCRIPTOR, _BUFFER, _BLOCK_WORDS = 0, 2, 3, 8
 _RESULT, _EVENT_WORDS = 2, 4
 
-_idle: deque[int] = deque()  # Queues are kept, because destroying one waits for tens of milliseconds.
+_idle: deque[int] = deque()  # Contexts are kept, because destroying one waits for tens of milliseconds.
+_left: deque["Queue"] = deque()  # Closed while the disk could still write into their buffers.
 os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_left.clear)
 
 
-@contextmanager
-def disk_queue() -> Iterator[int]:
-    """A queue for this thread to use, or 0 where the system offers none."""
-    try:
-        queue = _idle.pop()
-    except IndexError:
-        made = ctypes.c_ulong(0)
-        if _AVAILABLE:
-            LIBC.syscall(ctypes.c_long(_SETUP), ctypes.c_long(_DEPTH), ctypes.byref(made))
-        queue = made.value
-    yield queue
-    _idle.append(queue)
-
-
-@kernel
-def _collect(queue: int, submitted: int, counts: Ints) -> None:
-    events, ended = np.zeros((_DEPTH, _EVENT_WORDS), np.int64), 0
-    while ended < submitted:
-        left = submitted - ended
-        came = syscall(_GET_EVENTS, queue, left, left, np.int64(events[ended:].ctypes.data), 0)
-        if came > 0:  # Otherwise a signal has interrupted the wait.
-            ended += came
-    for event in events[:ended]:
-        counts[event[_TAG]] = event[_RESULT]
+def _context() -> int:
+    """The system's handle on a queue, or 0 where it offers none."""
+    with suppress(IndexError):  # Another thread took the last one.
+        for _ in range(len(_left)):
+            _left.popleft().close()
+    with suppress(IndexError):
+        return _idle.pop()
+    made = ctypes.c_ulong(0)
+    if _AVAILABLE:
+        LIBC.syscall(ctypes.c_long(_SETUP), ctypes.c_long(_DEPTH), ctypes.byref(made))
+    return made.value
 
 
 @kernel
-def read_queued(queue: int, requests: Ints, flags: int) -> Ints:
-    """How many bytes came for each request. Where that is too few, an ordinary read may still succeed."""
-    counts = np.zeros(len(requests), np.int64)
+def _submit(context: int, requests: Ints, progress: Ints, stop: int, flags: int) -> None:
+    """Begin the requests before `stop` that the queue has room for. One that cannot begin ends with no bytes."""
     blocks = np.zeros((_DEPTH, _BLOCK_WORDS), np.int64)
     pointers = np.int64(blocks.ctypes.data) + np.arange(_DEPTH) * blocks.strides[0]
-    for first in range(0, len(requests) if queue else 0, _DEPTH):
-        opened = 0
-        for number in range(first, min(first + _DEPTH, len(requests))):
-            descriptor = open_file(np.uintp(requests[number, PATH]), np.int32(flags))
+    while progress[_SUBMITTED] < stop and progress[_IN_FLIGHT] < _DEPTH:
+        first, opened = progress[_SUBMITTED], 0
+        progress[_SUBMITTED] = min(stop, first + _DEPTH - progress[_IN_FLIGHT])
+        for number in range(first, progress[_SUBMITTED]):
+            requests[number, COUNT] = 0
+            descriptor = open_file(np.uintp(requests[number, PATH]), np.int32(flags)) if context else -1
             if descriptor >= 0:
                 blocks[opened, _TAG], blocks[opened, _DESCRIPTOR] = number, np.int64(descriptor) << 32
                 for column in (INTO, SIZE, OFFSET):
                     blocks[opened, _BUFFER + column - INTO] = requests[number, column]
                 opened += 1
-        submitted = syscall(_SUBMIT, queue, opened, np.int64(pointers.ctypes.data), 0, 0)
+        begun = max(syscall(_SUBMIT, context, opened, np.int64(pointers.ctypes.data), 0, 0), 0) if opened else 0
+        progress[_IN_FLIGHT] += begun
+        for block in blocks[:begun]:
+            requests[block[_TAG], COUNT] = PENDING
         for block in blocks[:opened]:
             close_file(block[_DESCRIPTOR] >> 32)
-        _collect(queue, submitted, counts)
-    return counts
+
+
+@kernel
+def _collect(context: int, requests: Ints, progress: Ints, least: int, seconds: float) -> bool:
+    """Note the requests that have ended. False if fewer than `least` do within `seconds`."""
+    events = np.empty((_DEPTH, _EVENT_WORDS), np.int64)
+    timeout = np.array([int(seconds), int(seconds % 1 * 1e9)])
+    came = syscall(_GET_EVENTS, context, least, _DEPTH, np.int64(events.ctypes.data), np.int64(timeout.ctypes.data))
+    for event in events[: max(came, 0)]:
+        requests[event[_TAG], COUNT] = event[_RESULT]
+        progress[_IN_FLIGHT] -= 1
+    return bool(came >= least or came < 0)  # Below 0, a signal has interrupted the wait.
+
+
+@kernel
+def _advance(
+    context: int, requests: Ints, progress: Ints, start: int, stop: int, ahead: int, flags: int, seconds: float
+) -> bool:
+    progress[_SUBMITTED] = max(progress[_SUBMITTED], start)
+    while True:
+        _submit(context, requests, progress, stop, flags)
+        pending = (requests[start:stop, COUNT] == PENDING).sum()
+        if not pending:
+            _submit(context, requests, progress, ahead, flags)
+            return True
+        if not _collect(context, requests, progress, min(pending, progress[_IN_FLIGHT]), seconds):
+            return False
+
+
+class Queue:
+    """One thread's reads, which begin in order. Where one ends with too few bytes, an ordinary read may still succeed.
+
+    It must be closed, and keeps `owner` alive for as long as the disk may write into the requests' memory.
+    """
+
+    def __init__(self, requests: Ints, owner: object) -> None:
+        self._context, self._requests, self._owner = _context(), requests, owner
+        self._progress, self._process = np.zeros(2, np.int64), os.getpid()
+        requests[:, COUNT] = PENDING
+        self.overlaps = self._context != 0
+        """False where nothing is read ahead."""
+
+    def advance(self, start: int, stop: int, ahead: int, seconds: float) -> bool:
+        """Wait for the requests from `start` to `stop`, then begin those up to `ahead`. False if `seconds` pass first.
+
+        Later ones do not begin sooner, because a virtual disk may answer only once it has done all that it was given.
+        """
+        flags = direct.READING | direct.DIRECT
+        return bool(_advance(self._context, self._requests, self._progress, start, stop, ahead, flags, float(seconds)))
+
+    def close(self) -> None:
+        """It never waits, and takes no lock."""
+        if self._context and self._process == os.getpid():
+            if self._progress[_IN_FLIGHT]:
+                _collect(self._context, self._requests, self._progress, 0, 0.0)
+            if self._progress[_IN_FLIGHT]:
+                _left.append(self)
+            else:
+                _idle.append(self._context)

@@ -16,8 +16,7 @@ from torch.utils.data import get_worker_info
 from datamodules.core.cache.directory import CacheSettings, Space
 from datamodules.core.cache.index import Index, Variants
 from datamodules.core.cache.memory import Upkeep
-from datamodules.core.cache.pace import Pace
-from datamodules.core.cache.reads import DiskReads
+from datamodules.core.cache.reads import Disk
 from datamodules.core.cache.shard import FORMAT, Bytes, Entries, Ints
 from datamodules.core.cache.writer import Writer
 from datamodules.core.order.rng import key
@@ -61,12 +60,12 @@ class RecordCache:
     def __init__(self, space: Space, dataset: str, count: int) -> None:
         name, claim = space.open(dataset)
         self._space, self._count, self._index = space, count, Index(name, count)
-        self.writer, self.disk, self.pace = Writer(space, name, count), DiskReads(self._index), Pace()
+        self.writer, self.disk = Writer(space, name, count), Disk(self._index)
         self._upkeep = Upkeep(space, self._index, self.writer)
         self._scanned, self._published = 0.0, 0
         self._offered, self._offered_bytes = 0, 0
         # Unlike `atexit`, this also runs when a worker process ends, and never in a forked child.
-        self.close = Finalize(self, _release, ((self._upkeep, self.writer, self.disk), claim), exitpriority=0)
+        self.close = Finalize(self, _release, ((self._upkeep, self.writer), claim), exitpriority=0)
 
     @classmethod
     def open(cls, settings: CacheSettings, label: str, identity: str, count: int) -> "RecordCache | None":
@@ -107,6 +106,8 @@ class RecordCache:
         if (ready := unverified & (rows["loaded"] | whole)).any():
             index.check_mapped(rows[ready])
             rows, owner = look()
+        if (unverified & ~ready).any():
+            self._upkeep.load()
         return Found(rows, owner)
 
     def absent(self, records: Ints) -> Ints:

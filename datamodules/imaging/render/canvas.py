@@ -13,6 +13,7 @@ from datamodules.imaging.render.cpu.normalize import normalize
 from datamodules.imaging.source import Pixels
 
 _SCRATCH_BYTES = 4 << 20  # Stays in the processor's cache between one kernel and the next.
+_LARGE_BATCH = 8 << 20
 
 
 class Finish:
@@ -24,11 +25,11 @@ class Finish:
         if normalization is not None:
             self._scale, self._shift = transfer.upload(normalization.scale, normalization.shift)
 
-    def on_host(self, pixels: Pixels, out: NDArray[Any]) -> None:
+    def on_host(self, pixels: Pixels, out: NDArray[Any], batch_bytes: int) -> None:
         if self._normalization is None:
             np.copyto(out, pixels.reshape(out.shape), casting="unsafe")
         else:
-            normalize(pixels, self._normalization.scale, self._normalization.shift, out)
+            normalize(pixels, self._normalization.scale, self._normalization.shift, out, batch_bytes > _LARGE_BATCH)
 
     def deliver(self, pixels: torch.Tensor) -> torch.Tensor:
         """A canvas's uploaded array as the finished tensor. On CUDA that takes `on_host`'s work, bit for bit."""
@@ -64,8 +65,8 @@ class Canvas:
         for start in range(piece.start, piece.stop, at_once):
             part = slice(start, min(start + at_once, piece.stop))
             yield part, scratch[: part.stop - start]
-            self._finish.on_host(scratch[: part.stop - start], target[part])
+            self._finish.on_host(scratch[: part.stop - start], target[part], self.array.nbytes)
 
     def load(self, pixels: Pixels) -> None:
         """Take all the pictures at once, on the CPU."""
-        self._finish.on_host(pixels, self.array)
+        self._finish.on_host(pixels, self.array, self.array.nbytes)

@@ -2,20 +2,16 @@
 
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from datamodules.core.cache import RecordCache
 from datamodules.core.cache.direct import aligned
-from datamodules.core.cache.reads import Fetched
+from datamodules.core.cache.reads import Reads
 from datamodules.core.cache.shard import ENTRY, Entries
 from datamodules.core.runtime.buffers import BufferPool
-from datamodules.core.workers.pool import about_to_wait
 from datamodules.errors import DataError
 from datamodules.imaging.augment.plan import Plan
 from datamodules.imaging.decode.jpeg import Jpeg, Jpegs
@@ -38,8 +34,8 @@ from datamodules.imaging.render.planes import (
 from datamodules.imaging.render.resize import smaller_copy
 from datamodules.imaging.source import Box, ImageSource, Pixels, Record
 
-_READ_BYTES, _DECODED_BYTES = 3 << 20, 25 << 20  # In one piece.
-_READS_AHEAD = 6
+_READ_BYTES, _DECODED_BYTES = 4 << 20, 25 << 20  # In one piece.
+_FIRST_READ = 0.25  # Of a piece.
 _NOT_FOUND = np.empty(0)
 
 
@@ -121,41 +117,50 @@ class Group:
         if fills:
             boxes[filling, :2], boxes[filling, 2:] = 0, self.sizes[filling]
         pieces, reads = self._schedule(absent, on_disk, boxes)
-        begun = deque(itertools.islice(reads, _READS_AHEAD))
-        for piece in pieces:
-            self._owners = []
-            began = time.perf_counter()
-            buffer = None if self._jpegs is None else self._decode_jpegs(self._jpegs, piece, boxes)
-            if self.held:
-                lazy = [row for row in range(piece.start, piece.stop) if row in self.held and absent[row]]
-                self._decode(np.array(lazy), boxes, leave_jpegs)
-            self.seconds += time.perf_counter() - began
-            if fills:
-                known.keep(self._part.start + piece.start + np.flatnonzero(filling[piece]), buffer)
-            if begun and begun[0][0][0] < piece.stop:
-                failed = self._finish_read(*begun.popleft())
-                begun.extend(itertools.islice(reads, 1))
-                self._decode(failed, boxes, leave_jpegs)
-            yield piece
+        try:
+            for number, (piece, stored) in enumerate(pieces):
+                self._owners = []
+                if self.decoding:
+                    if reads is not None:
+                        reads.begin(number)
+                    self._decode_piece(piece, absent, boxes, leave_jpegs, filling if fills else None)
+                if reads is not None and len(stored):
+                    self._take(reads, number, stored, boxes, leave_jpegs)
+                yield piece
+        finally:
+            if reads is not None:
+                reads.close()
         if self.decoding and not fills and known.cache is not None:
-            known.cache.pace.decoded(self.decoding, self.seconds)
+            known.cache.disk.pace.decoded(self.decoding, self.seconds)
 
-    def _schedule(
-        self, absent: Any, on_disk: Any, boxes: Ints
-    ) -> tuple[list[slice], Iterator[tuple[Ints, Future[Fetched]]]]:
-        """The pieces, and the rows of each that are on disk, whose read begins as they are taken."""
-        planes, reading = self.planes[IMAGE], on_disk.any()
+    def _schedule(self, absent: Any, on_disk: Any, boxes: Ints) -> tuple[list[tuple[slice, Any]], Reads | None]:
+        """The pieces, each with its rows that are on disk, and the reads of those."""
+        known, planes, reading = self._known, self.planes[IMAGE], on_disk.any()
         if len(absent) == 1 and not reading:
-            return [slice(0, 1)], iter(())
-        pitch = self._known.part_bytes(self._part).sum(axis=0) // planes[:, HEIGHT]
+            return [(slice(0, 1), ())], None
+        pitch = known.part_bytes(self._part).sum(axis=0) // planes[:, HEIGHT]
         bottoms = reduced(boxes[:, 2], planes[:, KEPT])
         weights = absent * bottoms / _DECODED_BYTES
         if not reading:
-            return _cut(pitch * weights), iter(())
-        lines = np.stack([boxes[:, 0] * planes[:, KEPT] // FULL, bottoms], 1)
-        pieces = _cut(pitch * np.where(on_disk, (bottoms - lines[:, 0]) / _READ_BYTES, weights))
-        to_read = (piece.start + np.flatnonzero(on_disk[piece]) for piece in pieces)
-        return pieces, ((rows, self._start_read(rows, lines)) for rows in to_read if len(rows))
+            return [(slice(*edges), ()) for edges in itertools.pairwise(_cut(pitch * weights))], None
+        assert known.cache is not None
+        lines, stored = np.stack([boxes[:, 0] * planes[:, KEPT] // FULL, bottoms], 1), np.flatnonzero(on_disk)
+        # The first piece is small, since nothing can be rendered until it has come.
+        edges = _cut(pitch * np.where(on_disk, (bottoms - lines[:, 0]) / _READ_BYTES, weights), first=_FIRST_READ)
+        among = stored.searchsorted(edges)
+        reads = Reads(known.cache.disk, known.found.take(self._part.start + stored), lines[stored], among)
+        spans = zip(itertools.pairwise(edges), itertools.pairwise(among.tolist()), strict=True)
+        return [(slice(*rows), stored[start:stop]) for rows, (start, stop) in spans], reads
+
+    def _decode_piece(self, piece: slice, absent: Any, boxes: Ints, leave_jpegs: bool, filling: Any) -> None:
+        began = time.perf_counter()
+        buffer = None if self._jpegs is None else self._decode_jpegs(self._jpegs, piece, boxes)
+        if self.held:
+            lazy = [row for row in range(piece.start, piece.stop) if row in self.held and absent[row]]
+            self._decode(np.array(lazy), boxes, leave_jpegs)
+        self.seconds += time.perf_counter() - began
+        if filling is not None:
+            self._known.keep(self._part.start + piece.start + np.flatnonzero(filling[piece]), buffer)
 
     def decoded(self, part: int, plans: Sequence[Plan]) -> Ints:
         """The planes of all the images or masks at once. The first call's plans decide how much of them there is."""
@@ -176,34 +181,22 @@ class Group:
             self.held[row] = Record(*(self.crop(row, (0, 0, height, width), part) for part in parts))
         self._owners = []
 
-    def _start_read(self, rows: Ints, lines: Ints) -> Future[Fetched]:
-        known = self._known
-        assert known.cache is not None
-        return known.cache.disk.start(known.found[self._part.start + rows], lines[rows], known.owner)
-
-    def _finish_read(self, rows: Ints, read: Future[Fetched]) -> Ints:
-        """Wait for rows from disk. Returns those that were damaged or too slow, now read from the source instead."""
-        assert self._known.cache is not None
-        cache, began, failed, fetched = self._known.cache, time.perf_counter(), rows, None
-        if not read.done():
-            about_to_wait()
-        with suppress(TimeoutError):
-            fetched = read.result(cache.pace.patience(len(rows)))
-        waited = time.perf_counter() - began - (fetched.loading_seconds if fetched else 0)
-        cache.pace.waited(len(rows), max(waited, 0))
-        if fetched is not None:
-            fetched = cache.disk.finish(self._known.found[self._part.start + rows], fetched)
-            self.planes[:, rows, ADDRESS], failed = fetched.addresses.T, rows[fetched.failed]
-            self._owners.append(fetched.owner)
-        began = time.perf_counter()
+    def _take(self, reads: Reads, piece: int, rows: Ints, boxes: Ints, leave_jpegs: bool) -> None:
+        """Wait for a piece's rows from disk. Those that are damaged or too slow come from the source instead."""
+        addresses, any_failed, owner = reads.take(piece)
+        self.planes[:, rows, ADDRESS] = addresses.T
+        self._owners.append(owner)
+        if not any_failed:
+            return
+        began, failed = time.perf_counter(), rows[addresses[:, IMAGE] == 0]
         for row in failed.tolist():
             self.held[row] = record = self._read(self._known, self._part.start + row)
-            self.planes[:, row, ADDRESS], self.decoding = 0, self.decoding + 1
+            self.decoding += 1
             if record.image.shape[:2] != tuple(self.sizes[row]):
                 name = self._known.source.name(self._known.indices.item(self._part.start + row))
                 raise DataError(f"{name} changed its size while it was in use. Start the loader again.")
+        self._decode(failed, boxes, leave_jpegs)
         self.seconds += time.perf_counter() - began
-        return failed
 
     def _decode_jpegs(self, jpegs: Jpegs, piece: slice, boxes: Ints) -> Pixels:
         """Returns their buffer. Those that fail are added to `held`, to be decoded one by one."""
@@ -242,8 +235,7 @@ class Group:
             self.planes[part, rows, ADDRESS], self.planes[part, rows, WIDTH] = np.array(found).T
 
 
-def _cut(weights: Any) -> list[slice]:
-    """Consecutive slices that each weigh about 1, or hold one heavier item."""
-    before = (weights.cumsum() - weights + 1e-9).astype(np.int64)
-    edges = [0, *(np.flatnonzero(before[1:] != before[:-1]) + 1).tolist(), len(weights)]
-    return list(itertools.starmap(slice, itertools.pairwise(edges)))
+def _cut(weights: Any, first: float = 1.0) -> list[int]:
+    """The edges of consecutive slices that each weigh about 1, or hold one heavier item. The first weighs `first`."""
+    before = (weights.cumsum() - weights + (1 - first + 1e-9)).astype(np.int64)
+    return [0, *(np.flatnonzero(before[1:] != before[:-1]) + 1).tolist(), len(weights)]

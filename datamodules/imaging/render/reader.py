@@ -127,7 +127,7 @@ class Reader:
         missing = planes[IMAGE, :, ADDRESS] == 0
         if cache is not None:
             if len(stored := np.flatnonzero(missing & found["current"])):
-                known.on_disk[stored] = cache.pace.choose(len(stored))
+                known.on_disk[stored] = cache.disk.pace.choose(len(stored))
             if len(new := np.flatnonzero(found["path"] == 0)):
                 new = new[np.unique(known.records[new], return_index=True)[1]]
                 known.filling[new] = cache.writer.takes(known.records[new], 0)

@@ -1,7 +1,6 @@
 """A few portable vector instructions for Numba, which cannot vectorise a resize's horizontal pass by itself.
 
 Vectors are float32. Addresses are plain integers, in bytes, and nothing here checks a bound.
-Numba's disk cache does not notice edits to this file: delete `__pycache__` after one.
 """
 
 from typing import Any
@@ -15,6 +14,8 @@ from datamodules.core.runtime.jit import pointer as pointer
 
 Pointer = Any
 PIXELS = 16
+LINE = 64
+"""The bytes of a cache line."""
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
@@ -149,6 +150,23 @@ def store(_: Any, vector: Any, target: Any, at: Any) -> Any:
         _write(builder, _from_floats(context, builder, args[0], target), args[1], args[2])
 
     return types.void(vector, target, types.int64), emit
+
+
+@intrinsic
+def stream(_: Any, vector: Any, target: Any, at: Any) -> Any:
+    """Write floats from `target[at]`, which is on a cache line, past the processor's cache. `fence` must follow."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address = builder.bitcast(builder.gep(args[1], [args[2]]), args[0].type.as_pointer())
+        builder.store(args[0], address, align=LINE).set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(vector, target, types.int64), emit
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """Make what was streamed visible to other threads."""
+    return types.void(), lambda context, builder, *_: builder.fence("seq_cst") and None
 
 
 @intrinsic
