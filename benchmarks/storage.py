@@ -164,9 +164,10 @@ def run(folder, chosen, workers):
             contenders["ours, local tars, cached"] = ours(folder / "tars")
             contenders |= {"ours, S3, index": ours("s3://tars"), "ours, S3, no index": ours("s3://unindexed")}
             contenders |= {"ours, HTTP": ours(f"{url}/tars"), **peers(url, workers)}
-            with tempfile.TemporaryDirectory() as cache:  # Kernels are compiled before the clock starts.
-                warm = ours(folder / "files", num_workers=0, overfit_num_batches=1)(cache)
-                list(warm), warm.close(), list(warm), warm.close()
+            for source in (folder / "files", f"{url}/tars"):  # Kernels are compiled before the clock starts.
+                with tempfile.TemporaryDirectory() as cache:
+                    warm = ours(source, num_workers=0, overfit_num_batches=2)(cache)
+                    list(warm), warm.close(), list(warm), warm.close()
             assert "obstore" not in sys.modules, "A fork would then fetch through a helper, as a user's run does not."
             print(f"{'':<23}Requests: epoch 1   later  Images/s in each epoch", flush=True)
             for name, start in contenders.items():

@@ -298,3 +298,20 @@ def test_worker_processes_outlive_the_ctrl_c_that_a_terminal_sends_them():
         worker.send_signal(signal.SIGINT)
     time.sleep(0.2)
     assert sorted(indices_of(loader)) == list(range(12))
+
+
+def test_a_child_can_compile_though_a_thread_was_compiling_when_it_was_forked():
+    from numba.core.compiler_lock import global_compiler_lock
+
+    from datamodules.core.runtime import jit  # noqa: F401
+
+    def compile_something(began, seconds):
+        with global_compiler_lock:
+            began.set()
+            time.sleep(seconds)
+
+    threading.Thread(target=compile_something, args=(began := threading.Event(), 0.3)).start()
+    began.wait()
+    child = multiprocessing.get_context("fork").Process(target=compile_something, args=(threading.Event(), 0))
+    child.start(), child.join(30), child.kill()
+    assert child.exitcode == 0

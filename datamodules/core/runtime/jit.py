@@ -1,6 +1,7 @@
 """Numba compilation, with the project's defaults."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,15 @@ from typing import Any
 import numba
 from numba import types
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
+
+# A child that was forked while another thread compiled would wait for this lock for ever.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def _helper_modules(module: str, found: set[str]) -> set[str]:

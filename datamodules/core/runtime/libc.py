@@ -22,6 +22,7 @@ def external(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> A
 open_file = external(LIBC, "open", types.int32, types.uintp, types.int32)
 close_file = external(LIBC, "close", types.int32, types.int32)
 pread = external(LIBC, "pread", types.intp, types.int32, types.uintp, types.intp, types.int64)
+pwrite = external(LIBC, "pwrite", types.intp, types.int32, types.uintp, types.intp, types.int64)
 lseek = external(LIBC, "lseek", types.int64, types.int32, types.int64, types.int32)
 fadvise = external(LIBC, "posix_fadvise", types.int32, types.int32, types.int64, types.int64, types.int32)
 madvise = external(LIBC, "madvise", types.int32, types.uintp, types.uintp, types.int32)

@@ -7,22 +7,66 @@ cannot leave wrong ones.
 import fcntl
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.core.runtime.jit import kernel
+from datamodules.core.runtime.libc import pread, pwrite
 from datamodules.core.storage.scratch import Scratch
 
 BLOCK = 4096
-Fetch = Callable[[int, int], bytes]
-"""From a range's start and end to its bytes."""
+_ROOM_PER_BLOCK = BLOCK + 8
+Bytes = NDArray[np.uint8]
+Fetch = Callable[[int, int], Sequence[bytes | memoryview]]
+"""From a range's start and end to its bytes, in pieces. All but the last are whole blocks."""
 
 
-def _checksums(content: bytes | bytearray) -> NDArray[np.uint64]:
-    sums: NDArray[np.uint64] = np.frombuffer(content, np.uint64).reshape(-1, BLOCK // 8).sum(axis=1)
-    return np.maximum(sums + np.uint64(1), np.uint64(1))
+@kernel
+def _checksum(block: Bytes) -> np.uint64:
+    return max(np.uint64(block.view(np.uint64).sum() + np.uint64(1)), np.uint64(1))
+
+
+@kernel
+def _read(descriptor: int, content_at: int, first: int, into: Bytes, missing: NDArray[np.bool_]) -> bool:
+    """Read blocks from `first`, and mark those that are missing or damaged. True if none is."""
+    stored = np.zeros(len(missing), np.uint64)
+    pread(descriptor, stored.ctypes.data, stored.nbytes, 8 * first)
+    came = pread(descriptor, into.ctypes.data, len(into), content_at + first * BLOCK) if stored.any() else 0
+    for number in range(len(missing)):
+        end = (number + 1) * BLOCK
+        missing[number] = end > came or _checksum(into[end - BLOCK : end]) != stored[number]
+    return not missing.any()
+
+
+@kernel
+def _gaps(descriptor: int, low: int, high: int, first: int, missing: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """The starts and ends of the runs of blocks from `low` to `high` that were never stored, or are `missing`."""
+    stored, lacking = np.zeros(high - low, np.uint64), np.zeros(high - low + 2, np.bool_)
+    pread(descriptor, stored.ctypes.data, stored.nbytes, 8 * low)
+    lacking[1:-1] = stored == 0
+    lacking[first - low + 1 : first - low + 1 + len(missing)] = missing
+    edges: NDArray[np.int64] = np.flatnonzero(lacking[1:] != lacking[:-1]) + low
+    return edges.reshape(-1, 2)
+
+
+@kernel
+def _write(descriptor: int, content_at: int, first: int, content: Bytes) -> None:
+    """Store blocks from `first`. A full disk costs speed only."""
+    sums, last = np.empty(-(-len(content) // BLOCK), np.uint64), np.zeros(BLOCK, np.uint8)
+    whole = len(content) // BLOCK
+    for number in range(whole):
+        sums[number] = _checksum(content[number * BLOCK : (number + 1) * BLOCK])
+    at = content_at + first * BLOCK
+    written = pwrite(descriptor, content.ctypes.data, whole * BLOCK, at)
+    if whole < len(sums):
+        last[: len(content) % BLOCK] = content[whole * BLOCK :]
+        sums[whole] = _checksum(last)
+        written += pwrite(descriptor, last.ctypes.data, BLOCK, at + whole * BLOCK)
+    if written == len(sums) * BLOCK:
+        pwrite(descriptor, sums.ctypes.data, sums.nbytes, 8 * first)
 
 
 @contextmanager
@@ -72,15 +116,15 @@ class Blocks:
         if (descriptor := self._open(keep)) is None:
             return None
         try:
-            first = start // BLOCK
-            content, missing = self._held(descriptor, first, -(-stop // BLOCK))
-            if missing.any():
+            first, count = start // BLOCK, -(-stop // BLOCK) - start // BLOCK
+            content, missing = np.empty(count * BLOCK, np.uint8), np.empty(count, np.bool_)
+            if not _read(descriptor, self._content_at, first, content, missing):
                 low, high = self._stretches(start, stop)
-                first, last = low * self._stretch, min(high * self._stretch, -(-self._size // BLOCK))
-                if not keep or (filled := self._filled(descriptor, first, last)) is None:
+                around = low * self._stretch, min(high * self._stretch, -(-self._size // BLOCK))
+                if not (keep and self._fill(descriptor, *around, first, content, missing)):
                     return None
-                content, self._stored[low:high] = filled, b"\1" * (high - low)
-            return content[start - first * BLOCK : stop - first * BLOCK]
+                self._stored[low:high] = b"\1" * (high - low)
+            return content[start - first * BLOCK : stop - first * BLOCK].tobytes()
         finally:
             os.close(descriptor)
 
@@ -94,35 +138,27 @@ class Blocks:
                     return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
         return None
 
-    def _held(self, descriptor: int, first: int, last: int) -> tuple[bytes, NDArray[np.bool_]]:
-        """What the file has of some blocks, and which of them are missing or damaged."""
-        count = last - first
-        stored = np.frombuffer(os.pread(descriptor, 8 * count, 8 * first).ljust(8 * count, b"\0"), np.uint64)
-        if not stored.any():
-            return b"", stored == 0
-        content = os.pread(descriptor, count * BLOCK, self._content_at + first * BLOCK).ljust(count * BLOCK, b"\0")
-        return content, _checksums(content) != stored
+    def _fill(self, descriptor: int, low: int, high: int, first: int, into: Bytes, missing: NDArray[np.bool_]) -> bool:
+        """Fetch and store what is lacking of blocks `low` to `high`, and so complete those from `first` in `into`.
 
-    def _filled(self, descriptor: int, first: int, last: int) -> bytes | None:
-        """Some blocks, after fetching and storing the missing ones. None if there is no room for those."""
-        with _locked(descriptor, first, last - first):
-            content, missing = self._held(descriptor, first, last)
-            if (room := int(missing.sum()) * (BLOCK + 8)) and not self._scratch.take(room, self._expected):
-                return None
-            return self._completed(descriptor, first, content, missing)
-
-    def _completed(self, descriptor: int, first: int, content: bytes, missing: NDArray[np.bool_]) -> bytes:
-        pieces, done = [], 0
-        for low, high in np.flatnonzero(np.diff(missing, prepend=False, append=False)).reshape(-1, 2).tolist():
-            start, stop = (first + low) * BLOCK, (first + high) * BLOCK
-            try:
-                fetched = self._fetch(start, min(stop, self._size)).ljust(stop - start, b"\0")
-            except BaseException:
-                self._scratch.take(-int(missing[low:].sum()) * (BLOCK + 8))
-                raise
-            with suppress(OSError):  # A full disk costs speed only.
-                os.pwrite(descriptor, fetched, self._content_at + start)
-                os.pwrite(descriptor, _checksums(fetched).tobytes(), 8 * (first + low))
-            pieces += [content[done * BLOCK : low * BLOCK], fetched]
-            done = high
-        return b"".join(filter(None, [*pieces, content[done * BLOCK :]]))
+        False if there is no room.
+        """
+        with _locked(descriptor, low, high - low):
+            _read(descriptor, self._content_at, first, into, missing)  # Another thread may have fetched them meanwhile.
+            gaps = _gaps(descriptor, low, high, first, missing).tolist()
+            room = sum([end - begin for begin, end in gaps]) * _ROOM_PER_BLOCK
+            if room and not self._scratch.take(room, self._expected):
+                return False
+            for begin, end in gaps:
+                try:
+                    pieces = self._fetch(begin * BLOCK, min(end * BLOCK, self._size))
+                except BaseException:
+                    self._scratch.take(-room)
+                    raise
+                room, at = room - (end - begin) * _ROOM_PER_BLOCK, begin * BLOCK
+                for piece in (np.frombuffer(piece, np.uint8) for piece in pieces):
+                    _write(descriptor, self._content_at, at // BLOCK, piece)
+                    source, target = piece[max(first * BLOCK - at, 0) :], into[max(at - first * BLOCK, 0) :]
+                    target[: len(source)] = source[: len(target)]
+                    at += len(piece)
+        return True

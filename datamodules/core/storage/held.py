@@ -128,9 +128,10 @@ class Held:
             self._recruit()
         LAST_READ.kept = True
         if (content := self._storage.read_small(file.path, LARGEST)) is not None:
+            holds = not (self._only_caches or self._storage.is_cached(file.path))
             with self._changed:
                 file.kept = LAST_READ.kept
-                if file.reads and not self._only_caches:
+                if file.reads and holds:
                     file.content, self._bytes = content, self._bytes + len(content)
 
     def close(self) -> None:

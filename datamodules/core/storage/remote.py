@@ -195,7 +195,7 @@ class Remote:
         content = self._cached(url, entry, access, around).read(start, stop, keep) if access.keeps_bytes else None
         if content is None:
             LAST_READ.kept = False
-            return self._fetch(url, entry, start, stop)
+            return b"".join(self._fetch(url, entry, start, stop))
         return content
 
     def _cached(self, url: str, entry: Entry, access: Access, around: int | None) -> Blocks:
@@ -216,13 +216,13 @@ class Remote:
         """Whether this process has already fetched a range, as the neighbour of another."""
         return (known := self._blocks.get(url)) is not None and known[1].has(start, start + length)
 
-    def _fetch(self, url: str, entry: Entry, start: int, stop: int) -> bytes:
+    def _fetch(self, url: str, entry: Entry, start: int, stop: int) -> Sequence[bytes | memoryview]:
         key = split_url(url)[1]
 
-        def get(low: int) -> bytes:
+        def get(low: int) -> bytes | memoryview:
             high = min(low + _REQUEST_BYTES, stop)
 
-            def request(client: Client) -> bytes:
+            def request(client: Client) -> bytes | memoryview:
                 if len(content := client.get(key, low, high, entry)) != high - low:
                     raise TransientError("the connection was dropped")
                 return content
@@ -231,12 +231,12 @@ class Remote:
 
         if not access_to(url).keeps_bytes or not os.path.exists(copy := self._copy_place(url)):
             try:
-                return b"".join(concurrently(get, range(start, stop, _REQUEST_BYTES), 8))
+                return concurrently(get, range(start, stop, _REQUEST_BYTES), 8)
             except FileNotFoundError:
                 raise changed(url) from None
             except NoRangesError:
                 copy = self._download(url, entry)
-        return read_range(copy, start, stop - start)
+        return [read_range(copy, start, stop - start)]
 
     def _copy_place(self, url: str) -> str:
         return f"{scratch_for(url).place('copy', self.stat(url).version)}/{url.rpartition('/')[2]}"

@@ -99,8 +99,11 @@ class Router(Mounts):
 
     def is_cached(self, path: str) -> bool:
         """Whether a member of a remote container is known to need no request."""
-        inside = self._split(path) if is_url(path) else None
-        return inside is not None and inside[0].is_cached(inside[1])
+        try:
+            inside = self._split(path) if is_url(path) else None
+            return inside is not None and inside[0].is_cached(inside[1])
+        except (OSError, DataModulesError):  # Whoever reads it will meet the error.
+            return False
 
     def has_ranges(self, path: Location) -> bool:
         """Whether a file is not in this machine's file system, but a range of it can be read without the rest."""

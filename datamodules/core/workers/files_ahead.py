@@ -96,7 +96,12 @@ class FilesAhead:
         return held
 
     def want(self, held: Held, records: list[int]) -> list[Wanted]:
-        return held.want((path, record) for record in records for path in self._source.files(record))
+        files = [(path, record) for record in records for path in self._source.files(record)]
+        if self._is_remote:  # Most members of a shard have come along with others, and need no thread.
+            files = [(path, record) for path, record in files if not storage.is_cached(path)]
+            self._near[records] = True
+            self._near[[record for _, record in files]] = False
+        return held.want(files)
 
     def release(self, held: Held, files: list[Wanted]) -> None:
         if self._is_remote and files:

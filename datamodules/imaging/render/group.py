@@ -35,6 +35,7 @@ from datamodules.imaging.render.resize import smaller_copy
 from datamodules.imaging.source import Box, ImageSource, Pixels, Record
 
 _READ_BYTES, _DECODED_BYTES = 4 << 20, 25 << 20  # In one piece.
+_POOLED_BYTES = 75 << 20
 _FIRST_READ = 0.25  # Of a piece.
 _NOT_FOUND = np.empty(0)
 
@@ -59,7 +60,7 @@ class Rows:
 
     def allocate(self, size: int) -> Pixels:
         """Memory to decode into. What one huge picture takes is not held on to."""
-        return aligned(self._buffers, size) if size < 3 * _DECODED_BYTES else np.empty(size, np.uint8)
+        return aligned(self._buffers, size) if size < _POOLED_BYTES else np.empty(size, np.uint8)
 
     def part_bytes(self, rows: Any) -> Ints:
         """The bytes of each array of `rows`, shaped (2, rows)."""

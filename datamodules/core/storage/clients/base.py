@@ -52,7 +52,7 @@ class Client(ABC):
         """Empty, or not found, where there is no such folder."""
 
     @abstractmethod
-    def get(self, key: str, start: int, stop: int, entry: Entry) -> bytes:
+    def get(self, key: str, start: int, stop: int, entry: Entry) -> bytes | memoryview:
         """A range of the version `entry`."""
 
     def stream(self, key: str, entry: Entry) -> Iterator[bytes]:

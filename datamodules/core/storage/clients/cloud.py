@@ -148,10 +148,10 @@ class CloudClient(Client):
         }
         return entries | dict.fromkeys(prefix.rpartition("/")[2] for prefix in found["common_prefixes"])
 
-    def get(self, key: str, start: int, stop: int, entry: Entry) -> bytes:
+    def get(self, key: str, start: int, stop: int, entry: Entry) -> memoryview:
         with self._classified():
             options = {"range": (start, stop), **({"if_match": entry.tag} if entry.tag else {})}
             response = self._store.get(key, options=options)
             if response.meta["size"] != entry.size or (response.meta["e_tag"] or "").strip('"') != entry.tag.strip('"'):
                 raise ReplacedError
-            return bytes(response.bytes())
+            return memoryview(response.bytes())

@@ -79,7 +79,7 @@ def serve(descriptor: int) -> None:
         except Exception as error:
             result = error
         with lock:
-            connection.send((number, result))
+            connection.send((number, bytes(result) if isinstance(result, memoryview) else result))
 
     pool = ThreadPoolExecutor(CONNECTIONS)
     with suppress(EOFError, OSError):

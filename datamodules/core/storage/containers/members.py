@@ -5,7 +5,8 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import xxhash
@@ -17,6 +18,7 @@ PLAIN, IN_ROW_GROUP = -1, -2
 """Methods. Those from 0 are a zip's own."""
 MOST_GAP = 1 << 16
 _PROBE_BYTES = 1 << 13
+_ALL_WINDOWS_BYTES = 64 << 20
 
 
 class Span(NamedTuple):
@@ -107,10 +109,13 @@ def image_ending(start: bytes) -> str | None:
 class Window:
     """Reads forwards through a container in few requests, and leaps over large members."""
 
+    _open: ClassVar["WeakSet[Window]"] = WeakSet()
+
     def __init__(self, span: Span) -> None:
         self._span, self._start, self._content = span, 0, b""
         self._least, self._most = (1 << 16, 16 << 20) if span.is_remote else (1 << 13, 1 << 13)
         self._length = self._least
+        self._open.add(self)
 
     def read(self, start: int, length: int) -> bytes:
         end = self._start + len(self._content)
@@ -118,7 +123,8 @@ class Window:
             return self._span.read(start, length)
         if start + length > end:
             leaps = start - end > self._most // 4
-            self._length = self._least if leaps else min(16 * self._length, self._most)
+            share = max(_ALL_WINDOWS_BYTES // max(len(self._open), 1), self._least)  # Many are scanned at once.
+            self._length = self._least if leaps else min(16 * self._length, self._most, share)
             # Without a leap, the members on the way are fetched too, since the cache keeps them for the first epoch.
             begin, kept = (start, b"") if leaps else (end, self._content[max(start - MOST_GAP - self._start, 0) :])
             self._content = kept + self._span.read(begin, max(self._length, start + length - begin))

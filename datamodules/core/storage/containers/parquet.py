@@ -5,15 +5,21 @@ row group's column in the cache.
 """
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
+import xxhash
+
+from datamodules.core.runtime.limits import usable_cores
 from datamodules.core.storage.containers.members import IN_ROW_GROUP, Member, Members, Span, image_ending
 from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT
 from datamodules.errors import DataError, DataModulesError, MissingDependencyError
 
 _SOUGHT_BYTES = 1 << 10
+_SCANS = threading.Semaphore(max(usable_cores(), 2))  # Each holds a row group twice, and that may be hundreds of MB.
 
 
 @contextmanager
@@ -38,9 +44,13 @@ def _features(file: Any) -> dict[str, Any]:
     return {}
 
 
-def _values(file: Any, group: int, leaf: str) -> list[Any]:
+def _column(file: Any, group: int, leaf: str) -> Any:
     column = file.read_row_group(group, [leaf], use_threads=False).column(0)
-    return list((column.flatten()[0] if leaf.endswith(".bytes") else column).to_pylist())
+    return column.flatten()[0] if leaf.endswith(".bytes") else column
+
+
+def _values(file: Any, group: int, leaf: str) -> Iterator[Any]:
+    return (value.as_py() for value in _column(file, group, leaf))
 
 
 def _image_leaves(file: Any, leaves: list[str]) -> list[str]:
@@ -71,35 +81,37 @@ def _extent(chunk: Any) -> tuple[int, int]:
     return min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset))), chunk.total_compressed_size
 
 
-def _offsets(raw: bytes, values: list[bytes | None]) -> list[int] | None:
+def _offsets(raw: bytes, column: Any) -> list[int] | None:
     """Where each value lies in an uncompressed column; None if one is stored in another form."""
-    offsets, at, seen = [], 0, dict[bytes, int]()
-    for value in values:
-        if value and value not in seen:  # A dictionary page has each value once.
+    offsets, at, seen = [], 0, dict[int, int]()
+    for value in (value.as_py() or b"" for value in column):
+        key = xxhash.xxh3_128_intdigest(value)
+        if value and key not in seen:  # A dictionary page has each value once.
             sought = len(value).to_bytes(4, "little") + value[:_SOUGHT_BYTES]
             while (at := raw.find(sought, at)) >= 0 and not raw.startswith(value, at + 4):
                 at += 1
             if at < 0:
                 return None
-            seen[value], at = at + 4, at + 4 + len(value)
-        offsets.append(seen[value] if value else 0)
+            seen[key], at = at + 4, at + 4 + len(value)
+        offsets.append(seen[key] if value else 0)
     return offsets
 
 
 def scan(span: Span) -> Members:
     members, labels, probes, first = dict[str, Member](), dict[str, Any](), [], 0
-    with _opened(span) as file:
+    span = span._replace(read=lru_cache(1)(span.read))  # pyarrow's read of a column serves `_offsets` too.
+    with _SCANS, _opened(span) as file:
         leaves = [file.schema.column(number).path for number in range(file.metadata.num_columns)]
         images, (label, classes) = _image_leaves(file, leaves), _label_column(file, leaves)
         split_names = dict(enumerate(_features(file).get(SPLIT, {}).get("names", ())))
         for group in range(file.num_row_groups if images else 0):
             layout = file.metadata.row_group(group)
             for leaf in images:
-                chunk, values = layout.column(leaves.index(leaf)), _values(file, group, leaf)
+                chunk, column = layout.column(leaves.index(leaf)), _column(file, group, leaf)
                 start, length = _extent(chunk)
-                offsets = _offsets(span.read(start, length), values) if chunk.compression == "UNCOMPRESSED" else None
+                offsets = _offsets(span.read(start, length), column) if chunk.compression == "UNCOMPRESSED" else None
                 part, unpacked = leaf.removesuffix(".bytes").replace("/", "_"), 0
-                for row, value in enumerate(value or b"" for value in values):
+                for row, value in enumerate(value.as_py() or b"" for value in column):
                     name = f"{first + row:07}.{part}.{image_ending(value) or 'img'}"
                     if value and offsets is not None:
                         members[name] = Member(start + offsets[row], len(value))
