@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from datamodules.core.runtime.buffers import BufferPool
+from datamodules.core.runtime.buffers import WORTH_KEEPING, BufferPool
 from datamodules.core.runtime.jit import kernel
 from datamodules.core.runtime.libc import close_file, open_file, pread
 
@@ -16,7 +16,6 @@ PAGE = 4096
 """Direct transfers start and end on multiples of this, in the file and in memory."""
 DIRECT: int = getattr(os, "O_DIRECT", 0)
 READING = os.O_RDONLY | os.O_CLOEXEC
-_HUGE_PAGE = 2 << 20
 
 
 def padded(size: Any, unit: int = PAGE) -> Any:
@@ -24,14 +23,8 @@ def padded(size: Any, unit: int = PAGE) -> Any:
 
 
 def aligned(pool: BufferPool, size: int) -> NDArray[np.uint8]:
-    """An uninitialised buffer that starts on a page. Sizes are rounded up to few kinds, so that they are reused.
-
-    A large one starts on a huge page, which the system pins and hands to the disk in one piece.
-    """
-    unit = _HUGE_PAGE if size > _HUGE_PAGE // 2 else PAGE
-    block = pool.take(((1 << (size - 1).bit_length()) + unit,), np.uint8)
-    start = -block.ctypes.data % unit
-    return block[start : start + size]
+    """An uninitialised buffer that starts on a page. Sizes are rounded up to few kinds, so that they are reused."""
+    return pool.take((max(1 << (size - 1).bit_length(), WORTH_KEEPING),), np.uint8)[:size]
 
 
 def write(descriptor: int, data: NDArray[np.uint8], offset: int, *, direct: bool) -> None:

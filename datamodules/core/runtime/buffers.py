@@ -4,13 +4,20 @@ import math
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_WORTH_KEEPING = 1 << 17
-_ALIGNMENT = 64
+WORTH_KEEPING = 1 << 17
+"""An array of at least so many bytes is recycled, and starts on a page."""
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
+_Loans = dict[int, tuple[weakref.ref[Any], NDArray[np.uint8]]]
+
+
+def _give_back(lent: _Loans, free: deque[NDArray[np.uint8]], reference: weakref.ref[Any]) -> None:
+    free.append(lent.pop(id(reference))[1])
 
 
 class BufferPool:
@@ -19,6 +26,8 @@ class BufferPool:
     def __init__(self) -> None:
         # No lock: the collector may return a block on any thread at any moment, and deque operations are atomic.
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=48)
+        self._lent: _Loans = {}
+        self._on_death = partial(_give_back, self._lent, self._free)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return BufferPool, ()
@@ -26,12 +35,13 @@ class BufferPool:
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An uninitialised array."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _WORTH_KEEPING:
+        if size < WORTH_KEEPING:
             return np.empty(shape, dtype)
         block = self._block(size)
         # Views refer to the outermost array; the memoryview makes that `lent` and not `block`.
         lent = np.frombuffer(block.data, dtype)
-        weakref.finalize(lent, self._free.append, block).atexit = False
+        reference = weakref.ref(lent, self._on_death)
+        self._lent[id(reference)] = reference, block
         return lent.reshape(shape)
 
     def _block(self, size: int) -> NDArray[np.uint8]:
@@ -41,6 +51,7 @@ class BufferPool:
                 if len(block) == size:
                     return block
                 self._free.appendleft(block)
-        block = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -block.ctypes.data % _ALIGNMENT
+        unit = _HUGE_PAGE if size >= _HUGE_PAGE else _PAGE  # The system hands a huge page to a disk in one piece.
+        block = np.empty(size + unit, np.uint8)
+        start = -block.ctypes.data % unit
         return block[start : start + size]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from datamodules.core.order.rng import Draws
 from datamodules.core.runtime.jit import brief
-from datamodules.imaging.augment.plan import Plan
+from datamodules.imaging.augment.plan import FLIP, TRANSPOSE, Plan
 
 Shape = tuple[int, int]
 Range = tuple[float, float]
@@ -73,7 +73,7 @@ class RandomResizedCrop:
     ratio: Range = (3 / 4, 4 / 3)
 
     def __call__(self, plan: Plan, draws: Draws) -> None:
-        place, size = draws.units(2), np.zeros_like(plan.shape)
+        place, size = draws.units(2), np.zeros((len(plan), 2), np.int64)
         area, ratio = np.array((self.area, self.ratio), np.float64)
         for _ in range(_TRIES // _TRIES_AT_ONCE):
             if _try_boxes(plan.shape, draws.units(_TRIES_AT_ONCE), draws.units(_TRIES_AT_ONCE), area, ratio, size):
@@ -119,6 +119,14 @@ class RandomShift:
         plan.crop(corner, plan.shape.copy())
 
 
+@brief
+def _flip(geometry: Ints, units: Floats, vertical: float, horizontal: float) -> None:
+    for row, plan in enumerate(geometry):
+        turned = int(plan[TRANSPOSE] != 0)
+        plan[FLIP + turned] ^= units[row, 0] < vertical
+        plan[FLIP + 1 - turned] ^= units[row, 1] < horizontal
+
+
 @dataclass(frozen=True)
 class RandomFlip:
     """The chances of a left-right and of an up-down mirror."""
@@ -127,8 +135,7 @@ class RandomFlip:
     vertical: float = 0.0
 
     def __call__(self, plan: Plan, draws: Draws) -> None:
-        flips = draws.units(2) < (self.vertical, self.horizontal)
-        plan.flip ^= np.where(plan.transpose[:, None], flips[:, ::-1], flips)
+        _flip(plan.geometry, draws.units(2), float(self.vertical), float(self.horizontal))
 
 
 @dataclass(frozen=True)

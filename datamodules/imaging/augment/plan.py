@@ -124,6 +124,12 @@ def _shrink_boxes(geometry: NDArray[np.int64], shapes: NDArray[np.int64]) -> Non
                 plan[EXTENT + axis] = plan[SCALED + axis] = max(min(offset + shapes[row, axis], scaled) - start, 1)
 
 
+@brief
+def _is_whole(geometry: NDArray[np.int64], shapes: NDArray[np.int64]) -> bool:
+    """Whether each window is all of its resized box."""
+    return bool(not geometry[:, OFFSET : OFFSET + 2].any() and (shapes == geometry[:, SCALED : SCALED + 2]).all())
+
+
 class Plan:
     """Rendered in this order: cut a box, resize it, take a window of that, flip, transpose, apply the effects.
 
@@ -159,7 +165,7 @@ class Plan:
 
     def resize(self, shape: ArrayLike) -> None:
         """Resize the picture so far. Earlier resizes merge with this one, so pixels are filtered once."""
-        if not self.offset.any() and (self.shape == self.scaled).all():
+        if _is_whole(self.geometry, self.shape):
             self.scaled[:] = self.shape[:] = shape
             return
         ratio, back = np.asarray(shape) / self.shape, self.extent / self.scaled

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.core.runtime.jit import brief
 from datamodules.imaging.augment.fields import Cover
 from datamodules.imaging.augment.geometric import (
     RandomCrop,
@@ -21,6 +22,11 @@ _MOST_EIGHTHS = 4  # Keeping more would save too little to be worth a change of 
 # Stored pixels for each one of the output, along each axis. Nearly all random crops are well above the smallest.
 _MARGIN_OF_SMALLEST, _MARGIN_OF_ALL = 1.3, 2.0
 _RESIZES = (RandomResizedCrop, Resize, ResizeShorter, Cover)
+
+
+@brief
+def _larger(sizes: Ints, pixels: int) -> Ints:
+    return np.flatnonzero(sizes[:, 0].astype(np.int64) * sizes[:, 1] > pixels)
 
 
 def _least_scale(resize: Any, heights: Any, widths: Any) -> Any:
@@ -58,8 +64,7 @@ class Detail:
     def eighths(self, sizes: Ints) -> Ints:
         """For pictures of `sizes`, the eighths of each side to keep."""
         eighths = np.full(len(sizes), FULL)
-        large = sizes.prod(axis=1, dtype=np.int64) > _ORDINARY_PIXELS
-        if large.any() and all(map(_resizes_once, self._recipes)):
+        if len(large := _larger(sizes, _ORDINARY_PIXELS)) and all(map(_resizes_once, self._recipes)):
             heights, widths = sizes[large].T.astype(np.float64)
             scales = [_least_scale(recipe[0], heights, widths) for recipe in self._recipes]
             least = np.ceil(FULL * np.max(scales, axis=0))

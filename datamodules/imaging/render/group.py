@@ -12,6 +12,7 @@ from datamodules.core.cache.direct import aligned
 from datamodules.core.cache.reads import Reads
 from datamodules.core.cache.shard import ENTRY, Entries
 from datamodules.core.runtime.buffers import BufferPool
+from datamodules.core.runtime.jit import brief
 from datamodules.errors import DataError
 from datamodules.imaging.augment.plan import Plan
 from datamodules.imaging.decode.jpeg import Jpeg, Jpegs
@@ -19,7 +20,6 @@ from datamodules.imaging.render.planes import (
     ADDRESS,
     CHANNELS,
     FULL,
-    HEIGHT,
     IMAGE,
     KEPT,
     MASK,
@@ -34,9 +34,12 @@ from datamodules.imaging.render.planes import (
 from datamodules.imaging.render.resize import smaller_copy
 from datamodules.imaging.source import Box, ImageSource, Pixels, Record
 
-_READ_BYTES, _DECODED_BYTES = 4 << 20, 25 << 20  # In one piece.
+_READ_BYTES, _DECODED_BYTES, _FILLING_BYTES = 4 << 20, 44 << 20, 25 << 20
+"""In one piece. Each piece costs Python, but one that fills the cache keeps its memory until it is written."""
 _POOLED_BYTES = 75 << 20
-_FIRST_READ = 0.25  # Of a piece.
+_FIRST_READ = 0.25  # The first piece from disk is small, since nothing can be rendered until it has come.
+_Piece = tuple[slice, Any]
+"""Its rows, and those of them that are on disk."""
 _NOT_FOUND = np.empty(0)
 
 
@@ -47,6 +50,7 @@ class Rows:
         self, source: ImageSource, cache: RecordCache | None, indices: Ints, dtypes: list[Any], buffers: BufferPool
     ) -> None:
         self.source, self.cache, self.indices, self.dtypes, self._buffers = source, cache, indices, dtypes, buffers
+        self.itemsizes = dtypes[IMAGE].itemsize, dtypes[-1].itemsize
         self.records, count = source.locate(indices)[0], len(indices)
         self.planes = blank_planes(2, count)
         """`[IMAGE or MASK, row]`. The address is 0 until the pixels are in memory."""
@@ -64,9 +68,7 @@ class Rows:
 
     def part_bytes(self, rows: Any) -> Ints:
         """The bytes of each array of `rows`, shaped (2, rows)."""
-        sizes: Ints = self.planes[:, rows, SHAPE].prod(axis=2)
-        for part, dtype in enumerate(self.dtypes):
-            sizes[part] *= dtype.itemsize
+        sizes: Ints = self.planes[:, rows, SHAPE].prod(axis=2) * np.array(self.itemsizes)[:, None]
         return sizes
 
     def keep(self, rows: Ints, within: Pixels | None = None) -> None:
@@ -117,7 +119,7 @@ class Group:
         fills = filling.any()
         if fills:
             boxes[filling, :2], boxes[filling, 2:] = 0, self.sizes[filling]
-        pieces, reads = self._schedule(absent, on_disk, boxes)
+        pieces, reads = self._schedule(absent, on_disk, boxes, _FILLING_BYTES if fills else _DECODED_BYTES)
         try:
             for number, (piece, stored) in enumerate(pieces):
                 self._owners = []
@@ -134,20 +136,17 @@ class Group:
         if self.decoding and not fills and known.cache is not None:
             known.cache.disk.pace.decoded(self.decoding, self.seconds)
 
-    def _schedule(self, absent: Any, on_disk: Any, boxes: Ints) -> tuple[list[tuple[slice, Any]], Reads | None]:
-        """The pieces, each with its rows that are on disk, and the reads of those."""
-        known, planes, reading = self._known, self.planes[IMAGE], on_disk.any()
-        if len(absent) == 1 and not reading:
-            return [(slice(0, 1), ())], None
-        pitch = known.part_bytes(self._part).sum(axis=0) // planes[:, HEIGHT]
-        bottoms = reduced(boxes[:, 2], planes[:, KEPT])
-        weights = absent * bottoms / _DECODED_BYTES
+    def _schedule(self, absent: Any, on_disk: Any, boxes: Ints, most: int) -> tuple[list[_Piece], Reads | None]:
+        """The pieces, which decode up to about `most` bytes, and the reads of their rows that are on disk."""
+        known, lines = self._known, np.empty((len(boxes), 2), np.int64)
+        edges, reading = _cut(
+            known.planes, self._part.start, known.itemsizes, absent, on_disk, boxes, most, _READ_BYTES, lines
+        )
+        edges = edges.tolist()
         if not reading:
-            return [(slice(*edges), ()) for edges in itertools.pairwise(_cut(pitch * weights))], None
+            return [(slice(*rows), ()) for rows in itertools.pairwise(edges)], None
         assert known.cache is not None
-        lines, stored = np.stack([boxes[:, 0] * planes[:, KEPT] // FULL, bottoms], 1), np.flatnonzero(on_disk)
-        # The first piece is small, since nothing can be rendered until it has come.
-        edges = _cut(pitch * np.where(on_disk, (bottoms - lines[:, 0]) / _READ_BYTES, weights), first=_FIRST_READ)
+        stored = np.flatnonzero(on_disk)
         among = stored.searchsorted(edges)
         reads = Reads(known.cache.disk, known.found.take(self._part.start + stored), lines[stored], among)
         spans = zip(itertools.pairwise(edges), itertools.pairwise(among.tolist()), strict=True)
@@ -236,7 +235,31 @@ class Group:
             self.planes[part, rows, ADDRESS], self.planes[part, rows, WIDTH] = np.array(found).T
 
 
-def _cut(weights: Any, first: float = 1.0) -> list[int]:
-    """The edges of consecutive slices that each weigh about 1, or hold one heavier item. The first weighs `first`."""
-    before = (weights.cumsum() - weights + (1 - first + 1e-9)).astype(np.int64)
-    return [0, *(np.flatnonzero(before[1:] != before[:-1]) + 1).tolist(), len(weights)]
+@brief
+def _cut(
+    planes: Ints,
+    first: int,
+    itemsizes: tuple[int, int],
+    absent: Any,
+    on_disk: Any,
+    boxes: Ints,
+    decoded: int,
+    read: int,
+    lines: Ints,
+) -> tuple[Ints, bool]:
+    """The edges of the pieces of the rows from `first`, and whether any is on disk. Fills in the `lines` of `boxes`.
+
+    A piece has about `decoded` bytes to decode or `read` bytes to read, or a single row that has more.
+    """
+    edges, count, reading = np.zeros(len(boxes) + 1, np.int64), 1, on_disk.any()
+    weight = 1 - _FIRST_READ if reading else 0.0
+    for row in range(len(boxes)):
+        if weight > 1 - 1e-9:
+            edges[count], count, weight = row, count + 1, (weight + 1e-9) % 1
+        image, mask = planes[IMAGE, first + row], planes[MASK, first + row]
+        pitch = image[WIDTH] * image[CHANNELS] * itemsizes[IMAGE] + mask[WIDTH] * mask[CHANNELS] * itemsizes[MASK]
+        top, bottom = boxes[row, 0] * image[KEPT] // FULL, reduced(boxes[row, 2], image[KEPT])
+        lines[row, 0], lines[row, 1] = top, bottom
+        weight += pitch * ((bottom - top) / read if on_disk[row] else absent[row] * bottom / decoded)
+    edges[count] = len(boxes)
+    return edges[: count + 1], reading

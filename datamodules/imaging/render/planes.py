@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from datamodules.core.runtime.jit import brief
 from datamodules.imaging.augment.plan import Plan
 from datamodules.imaging.decode.jpeg import FULL
 from datamodules.imaging.source import Box, Pixels
@@ -23,7 +24,8 @@ def blank_planes(*counts: int) -> Ints:
     return planes
 
 
-def reduced(length: Any, eighths: Any) -> Any:
+@brief
+def reduced(length: Any, eighths: int) -> Any:
     return -(-length * eighths // FULL)
 
 

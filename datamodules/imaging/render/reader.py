@@ -11,6 +11,7 @@ import numpy as np
 
 from datamodules.core.cache import CacheSettings, RecordCache
 from datamodules.core.runtime.buffers import BufferPool
+from datamodules.core.runtime.jit import brief
 from datamodules.core.storage import storage
 from datamodules.errors import DataError
 from datamodules.imaging.decode.jpeg import Jpeg, Jpegs, TurnedJpeg
@@ -34,6 +35,16 @@ from datamodules.imaging.source import ImageSource, Record
 _GROUP_BYTES, _MANY_BYTES = 24 << 20, 36 << 20
 _EIGHTHS = np.array([FULL, *range(1, FULL)])  # By the cache's number for a copy.
 _LARGE_BYTES = 48 << 20  # So large that workers must not all decode one at once, only to cache it.
+
+
+@brief
+def _reduce(planes: Ints, rows: Ints, eighths: Ints) -> None:
+    """Make the planes of `rows` describe copies at `eighths` of their scale, which have yet to be made."""
+    for number, row in enumerate(rows):
+        plane = planes[IMAGE, row]
+        plane[KEPT] = kept = eighths[number]
+        if kept != FULL:
+            plane[ADDRESS], plane[HEIGHT], plane[WIDTH] = 0, reduced(plane[HEIGHT], kept), reduced(plane[WIDTH], kept)
 
 
 class Reader:
@@ -154,6 +165,8 @@ class Reader:
         rows = rows[: len(jpegs.headers)]
         known.jpeg_rows[rows] = np.arange(len(rows))
         known.planes[IMAGE, rows, HEIGHT : WIDTH + 1], known.planes[IMAGE, rows, CHANNELS] = jpegs.sizes, 3
+        if not others:
+            return {}
         rows = rows[list(others)]
         known.jpeg_rows[rows] = -1
         return {
@@ -171,9 +184,7 @@ class Reader:
             ]
         known.sizes[rows] = sizes = planes[IMAGE, rows, HEIGHT : WIDTH + 1]
         if detail is not None:
-            planes[IMAGE, rows, KEPT] = eighths = detail.eighths(sizes)
-            planes[IMAGE, rows, HEIGHT : WIDTH + 1] = reduced(sizes, eighths[:, None])
-            planes[IMAGE, rows, ADDRESS] *= eighths == FULL
+            _reduce(planes, rows, detail.eighths(sizes))
         if known.cache is None or not len(rows := rows[known.filling[rows]]):
             return
         sizes = known.part_bytes(rows).sum(axis=0)
