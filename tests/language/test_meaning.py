@@ -53,11 +53,11 @@ def test_a_header_gives_the_type_and_is_not_trained_on(tmp_path, backend, write)
         (llm_c(TOKENS, 20240522), "llm.c header of an unknown kind"),
         (lit_gpt(TOKENS, 6), "type code 6"),
         (lit_gpt(TOKENS, 4, "<i4"), "says that it holds int32"),
-        (gzip.compress(TOKENS.tobytes()), "is gzipped"),
+        *((library.compress(TOKENS.tobytes()), "is compressed") for library in (gzip, bz2, lzma, zstd)),
         (b"PK\3\4" + bytes(96), "as torch.save writes"),
         (struct.pack("<III", 1, 12, 94) + TOKENS.astype("<u2").tobytes(), "a chunk of litdata"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_check_reports_a_header_that_does_not_fit(tmp_path, capsys, content, cause):
     (tmp_path / "a.bin").write_bytes(content)

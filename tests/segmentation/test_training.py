@@ -165,3 +165,11 @@ def test_images_with_one_stem_each_get_a_prediction(tmp_path):
     dm = datamodules.create("mask_folder", data_dir="demo", predict_dir=tmp_path / "new")
     dm.save_predictions(tmp_path / "out", [(name, noise(8, 8, top=2)) for name in ("a.jpg", "a.png", "b.jpg")])
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.jpg.png", "a.png.png", "b.png"]
+
+
+def test_ranks_agree_on_whether_one_channel_holds_logits(tmp_path):
+    dm = folder_of(tmp_path, [noise(6, 9, top=2)] * 2, val_batch_size=1)
+    (model := Reads(2)).predict_step = lambda batch: torch.full((1, 1, 6, 9), [-3.0, 0.25][model.global_rank])
+    with pytest.raises(Exception, match="Return their sigmoid"):
+        predict(dm, tmp_path / "out", model, devices=2, strategy="ddp_fork")
+    assert not (tmp_path / "out").exists()

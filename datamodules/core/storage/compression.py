@@ -18,7 +18,7 @@ DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 """What reading a damaged or truncated file may raise."""
 _LONG_WINDOWS = {int(zstd.DecompressionParameter.window_log_max): 31}  # As `zstd --long=31` writes.
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
+    rb"\x1f\x8b\x08[\0-\x1f]": gzip.open,  # Two bytes alone could be a token.
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\0": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.open(file, options=_LONG_WINDOWS),

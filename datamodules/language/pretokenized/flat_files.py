@@ -11,6 +11,7 @@ from datamodules.core.hdf5.stamps import Stamp
 from datamodules.core.npy import read_npy_header
 from datamodules.core.order.samplers import Indices
 from datamodules.core.storage import storage
+from datamodules.core.storage.compression import opener_for
 from datamodules.errors import ConfigError, DataError, reading
 from datamodules.language.pretokenized.token_files import ChunkLayout, Shard
 
@@ -21,11 +22,6 @@ _LIT_GPT = struct.Struct("<7sQBQ")
 _LLM_C, _LLM_C_BYTES = struct.Struct("<iii"), 1024
 _LLM_C_KINDS = {(20240520, 1): ("uint16", 50256), (20240801, 7): ("uint32", 128000)}
 """By magic number and version: the tokens' type, and the token that opens a document, for GPT-2 and Llama 3."""
-_CONTAINERS = {
-    b"PK\3\4": "a zip file, as torch.save writes",
-    b"\x1f\x8b\x08\0": "gzipped",
-    b"\x1f\x8b\x08\x08": "gzipped",
-}
 
 Contents = tuple[np.dtype[Any], tuple[int, ...], int]
 """The tokens' type, their shape, and the address of the first."""
@@ -76,11 +72,13 @@ def _header(path: Path) -> Contents | None:
 
 def _container(path: Path, size: int) -> str | None:
     """What a file is, if its first bytes show a format that is not read. Its framing would pass for tokens."""
-    start = storage.read(path, 0, 8).ljust(8, b"\xff")
-    items, first = struct.unpack("<II", start)  # litdata counts a chunk's items, and then lists their edges.
+    start = storage.read(path, 0, 16).ljust(16, b"\xff")
+    items, first = struct.unpack_from("<II", start)  # litdata counts a chunk's items, and then lists their edges.
     if first == 4 * (items + 2) <= size and int.from_bytes(storage.read(path, first - 4, 4), "little") == size:
         return "a chunk of litdata"
-    return _CONTAINERS.get(start[:4])
+    if start.startswith(b"PK\3\4"):
+        return "a zip file, as torch.save writes"
+    return "compressed" if opener_for(start) else None
 
 
 def _npy_header(path: Path) -> Contents:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
 
 from datamodules.core.loader.spec import LoaderSpec
 from datamodules.core.predictions import PredictionWriter
@@ -94,6 +95,13 @@ class MaskWriter(PredictionWriter):
         labels = self._likeliest(done[1][None])[0] if done[1].is_floating_point() else done[1]
         return done[0], _packed(labels.numpy().astype(self._dtype))
 
+    def on_predict_end(self, trainer: Trainer, model: LightningModule) -> None:
+        if trainer.world_size > 1:
+            ranks: list[Any] = [None] * trainer.world_size
+            dist.all_gather_object(ranks, self._likeliest.seen)
+            self._likeliest.note(*map(any, zip(*ranks, strict=True)))
+        super().on_predict_end(trainer, model)
+
     def write(self, results: dict[int, Any]) -> None:
         pictures = pictures_of(self.source)
         names, stitched = output_names(pictures), iter(results.values())
@@ -106,24 +114,27 @@ class MaskWriter(PredictionWriter):
 class _Likeliest:
     """Classes from logits or probabilities: one for each class or, with two classes, one for the foreground.
 
-    A single channel holds probabilities until any value, in any batch, lies outside 0 to 1.
+    A single channel holds probabilities until any value, in any batch of any rank, lies outside 0 to 1.
     """
 
     def __init__(self) -> None:
-        self._are_logits, self._depended_on_it = False, False
+        self.seen = False, False
+        """Whether the values are logits, and whether some would have given another class as logits."""
 
     def __call__(self, scores: torch.Tensor) -> torch.Tensor:
         if scores.shape[1] > 1:
             return scores.argmax(dim=1)
-        self._are_logits |= bool(((scores < 0) | (scores > 1 + _ROUNDING)).any())
-        if not self._are_logits:
-            self._depended_on_it |= bool(((scores > 0) & (scores <= 0.5)).any())
-        elif self._depended_on_it:
+        are_logits = self.seen[0] or bool(((scores < 0) | (scores > 1 + _ROUNDING)).any())
+        self.note(are_logits, not are_logits and bool(((scores > 0) & (scores <= 0.5)).any()))
+        return scores[:, 0] > (0 if are_logits else 0.5)
+
+    def note(self, are_logits: bool, depended_on_it: bool) -> None:
+        self.seen = self.seen[0] or are_logits, self.seen[1] or depended_on_it
+        if all(self.seen):
             raise ConfigError(
                 "predict_step gave one channel of logits, but its first ones all lay between 0 and 1, and were taken "
                 "for probabilities. Return their sigmoid, or class indices."
             )
-        return scores[:, 0] > (0 if self._are_logits else 0.5)
 
 
 def new_file(folder: Path, name: str) -> Path:
