@@ -2,7 +2,10 @@
 
 import errno
 import os
+import resource
 import shutil
+import subprocess
+import sys
 import threading
 import weakref
 from collections import namedtuple
@@ -154,6 +157,47 @@ def test_a_queue_serves_more_reads_than_it_holds_and_reports_each(tmp_path, monk
     assert counts.tolist() == [16] * 40 + [0] + [16] * 59 + [0] and (into[:100] == content).all()
 
 
+@pytest.mark.parametrize("files", [1, 50])
+def test_a_queue_needs_few_descriptors(tmp_path, monkeypatch, files):
+    (tmp_path / "file").write_bytes(bytes(range(100)))
+    paths, into = [np.frombuffer(bytes(tmp_path / "file") + b"\0", np.uint8) for _ in range(files)], np.zeros(100, "u1")
+    requests = np.array([(paths[row % files].ctypes.data, into.ctypes.data + row, 1, row, 0) for row in range(100)])
+    monkeypatch.setattr(direct, "DIRECT", 0)
+    with closing(queued.Queue(requests, into)) as queue:
+        if not queue.overlaps:
+            pytest.skip("This system has no asynchronous I/O.")
+        queue.advance(0, 0, 0, 0)
+        spare, limits = [os.open(tmp_path, os.O_RDONLY) for _ in range(16)], resource.getrlimit(resource.RLIMIT_NOFILE)
+        for descriptor in spare:
+            os.close(descriptor)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(spare[:files]) + 1, limits[1]))
+        try:
+            assert queue.advance(0, 100, 100, 60)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert requests[:, queued.COUNT].all() and into.tolist() == list(range(100))
+
+
+def test_a_loader_can_be_collected_while_a_kernel_is_compiled(photographs, tmp_path):
+    """The first loader leaves a thread that writes, and the second one that loads."""
+    script = """if True:
+        import gc, sys, time, datamodules
+        from numba.core.compiler_lock import global_compiler_lock
+        from datamodules.core.cache import memory
+        memory._SMALL_DATASET, memory._in_page_cache, memory.free_memory = 0, lambda shard: False, lambda: 1 << 32
+        gc.disable()
+        for seconds in (0, 1.2 * memory._LOADING_DELAY):
+            settings = {"data_dir": sys.argv[1], "cache_dir": sys.argv[2], "num_workers": 0, "val_fraction": 0}
+            cycle = [datamodules.create("imagenet", batch_size=16, image_size=32, **settings).train_dataloader()]
+            cycle += [cycle, list(cycle[0])]
+            del cycle
+            with global_compiler_lock:
+                time.sleep(seconds)
+                gc.collect()
+    """
+    subprocess.run([sys.executable, "-c", script, photographs, tmp_path], check=True, timeout=300)
+
+
 def test_memory_is_kept_until_the_disk_has_finished_with_it(tmp_path, monkeypatch):
     (tmp_path / "file").write_bytes(b"content")
     path, into = np.frombuffer(bytes(tmp_path / "file") + b"\0", np.uint8), np.zeros(7, np.uint8)
@@ -202,7 +246,7 @@ def test_what_is_in_memory_follows_the_free_memory(make, free, fetched, tmp_path
 
 def test_records_that_fit_in_memory_come_from_disk_until_they_are_loaded(make, free, fetched, monkeypatch):
     may_load, load = threading.Event(), memory._load
-    monkeypatch.setattr(memory, "_load", lambda content: may_load.wait(600) and load(content))
+    monkeypatch.setattr(memory, "_load", lambda content: len(content) and may_load.wait(600) and load(content))
     monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
     monkeypatch.setattr(memory, "_SURVEY_SECONDS", 600)
     expected, free[0] = epoch(make()), 1 << 30
@@ -222,7 +266,7 @@ def test_loading_leaves_most_of_the_cores_time_to_the_workers(make, free, monkey
     free[0], pauses, seconds = 1 << 30, [], [0]
     clock = SimpleNamespace(monotonic=lambda: 0, perf_counter=lambda: seconds[0], thread_time=lambda: seconds[0])
     monkeypatch.setattr(memory, "time", clock)
-    monkeypatch.setattr(memory, "_load", lambda content: seconds.insert(0, seconds[0] + 1))
+    monkeypatch.setattr(memory, "_load", lambda content: seconds.insert(0, seconds[0] + bool(len(content))))
     monkeypatch.setattr(memory, "_in_page_cache", lambda shard: False)
     monkeypatch.setattr(memory, "usable_cores", lambda: cores)
     monkeypatch.setattr(memory.Upkeep, "_pause", lambda self, seconds: pauses.append(seconds))
@@ -277,6 +321,23 @@ def test_a_disk_that_does_not_answer_is_not_waited_for(make, free, monkeypatch):
     monkeypatch.setattr(queued.Queue, "advance", lambda self, start, stop, ahead, seconds: waits.append(seconds))
     monkeypatch.setattr(reads, "_verify", lambda rows, requests, *_: len(requests) and pytest.fail("It has not come."))
     assert same(epoch(make()), expected) and 0.01 <= max(waits) < 5
+
+
+def test_a_disk_that_holds_up_the_start_of_a_read_is_charged_for_that(make, free, monkeypatch):
+    """In simulated time. Some file systems do the whole read before they accept it."""
+    epoch(make())
+    seconds, waits, advance = [0], [], queued.Queue.advance
+
+    def slow(self, start, stop, ahead, patience):
+        seconds[0] += ahead > stop
+        return advance(self, start, stop, ahead, patience)
+
+    monkeypatch.setattr(reads, "time", SimpleNamespace(perf_counter=lambda: seconds[0]))
+    monkeypatch.setattr(queued.Queue, "advance", slow)
+    monkeypatch.setattr(pace.Pace, "choose", lambda self, count: np.arange(count) == 0)
+    monkeypatch.setattr(pace.Pace, "waited", lambda self, count, seconds: waits.append(seconds))
+    epoch(make())
+    assert sum(waits) == seconds[0] > 0
 
 
 @pytest.mark.parametrize("overlap", [True, False])

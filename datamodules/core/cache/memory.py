@@ -28,11 +28,11 @@ _SURVEY_SECONDS = 2.0
 _SMALL_DATASET = 64 << 20
 _LOAD_BYTES = 1 << 20  # Little at a time, so that the workers' reads do not queue behind it.
 _ADVICE_BYTES = 128 << 10  # The system reads no more than its read-ahead size for one call.
-_LOADING_DELAY = (
-    1.0  # Seconds. Workers touch fresh buffers when they turn to the disk, and a brief run needs no loading.
-)
+_LOADING_DELAY = 1.0
+"""Seconds. Loading would slow the workers' first reads, and a brief run needs none."""
 _LOADING_SHARE = 0.2
-"""Of the cores' time. On a virtual machine, the first touch of memory can cost more than decoding the picture in it."""
+"""The most of the cores' time that loading takes. A virtual machine is slow to provide memory that is new to it."""
+_NO_CONTENT = np.frombuffer(b"", np.uint8)
 
 
 @kernel
@@ -92,6 +92,8 @@ class Upkeep:
 
     def load(self) -> None:
         """Call when a record of a mapped shard has to be read from disk."""
+        if "load" not in self._threads:
+            _load(_NO_CONTENT)  # The thread must not compile: see `_release` in records.py.
         self._start("load", self._load_shards)
 
     def close(self) -> None:

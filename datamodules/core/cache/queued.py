@@ -23,6 +23,7 @@ _CALLS = {"x86_64": (206, 208, 209), "aarch64": (0, 4, 2)}
 _SETUP, _GET_EVENTS, _SUBMIT = _CALLS.get(platform.machine(), (0, 0, 0))
 _AVAILABLE = sys.platform == "linux" and platform.machine() in _CALLS
 _DEPTH = 64
+_MOST_FILES = 16  # Open at once on each thread, since a process may be allowed only 1,024.
 _SUBMITTED, _IN_FLIGHT = range(2)
 # In 64-bit words, `struct iocb` and `struct io_event`. A read's operation code is 0.
 _TAG, _DESCRIPTOR, _BUFFER, _BLOCK_WORDS = 0, 2, 3, 8
@@ -52,23 +53,30 @@ def _submit(context: int, requests: Ints, progress: Ints, stop: int, flags: int)
     """Begin the requests before `stop` that the queue has room for. One that cannot begin ends with no bytes."""
     blocks = np.zeros((_DEPTH, _BLOCK_WORDS), np.int64)
     pointers = np.int64(blocks.ctypes.data) + np.arange(_DEPTH) * blocks.strides[0]
+    paths, descriptors = np.empty(_MOST_FILES, np.int64), np.empty(_MOST_FILES, np.int64)
     while progress[_SUBMITTED] < stop and progress[_IN_FLIGHT] < _DEPTH:
-        first, opened = progress[_SUBMITTED], 0
-        progress[_SUBMITTED] = min(stop, first + _DEPTH - progress[_IN_FLIGHT])
-        for number in range(first, progress[_SUBMITTED]):
-            requests[number, COUNT] = 0
-            descriptor = open_file(np.uintp(requests[number, PATH]), np.int32(flags)) if context else -1
-            if descriptor >= 0:
-                blocks[opened, _TAG], blocks[opened, _DESCRIPTOR] = number, np.int64(descriptor) << 32
+        count = files = 0
+        while progress[_SUBMITTED] < stop and progress[_IN_FLIGHT] + count < _DEPTH and files < _MOST_FILES:
+            number, file = progress[_SUBMITTED], 0
+            progress[_SUBMITTED] += 1
+            requests[number, COUNT], paths[files] = 0, requests[number, PATH]
+            while paths[file] != paths[files]:
+                file += 1
+            if file == files:
+                descriptors[file] = open_file(np.uintp(paths[file]), np.int32(flags)) if context else -1
+                files += 1
+            if descriptors[file] >= 0:
+                blocks[count, _TAG], blocks[count, _DESCRIPTOR] = number, descriptors[file] << 32
                 for column in (INTO, SIZE, OFFSET):
-                    blocks[opened, _BUFFER + column - INTO] = requests[number, column]
-                opened += 1
-        begun = max(syscall(_SUBMIT, context, opened, np.int64(pointers.ctypes.data), 0, 0), 0) if opened else 0
+                    blocks[count, _BUFFER + column - INTO] = requests[number, column]
+                count += 1
+        begun = max(syscall(_SUBMIT, context, count, np.int64(pointers.ctypes.data), 0, 0), 0) if count else 0
         progress[_IN_FLIGHT] += begun
         for block in blocks[:begun]:
             requests[block[_TAG], COUNT] = PENDING
-        for block in blocks[:opened]:
-            close_file(block[_DESCRIPTOR] >> 32)
+        for descriptor in descriptors[:files]:
+            if descriptor >= 0:
+                close_file(descriptor)
 
 
 @kernel
@@ -120,7 +128,7 @@ class Queue:
         return bool(_advance(self._context, self._requests, self._progress, start, stop, ahead, flags, float(seconds)))
 
     def close(self) -> None:
-        """It never waits, and takes no lock."""
+        """It never waits and takes no lock, since the garbage collector may call it on any thread."""
         if self._context and self._process == os.getpid():
             if self._progress[_IN_FLIGHT]:
                 _collect(self._context, self._requests, self._progress, 0, 0.0)

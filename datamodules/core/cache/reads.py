@@ -99,7 +99,7 @@ class Reads:
         self._firsts, self._sizes = firsts.tolist(), sizes.tolist()
         self._addresses, self._faults = np.zeros((len(rows), 2), np.int64), np.zeros(len(rows), np.int8)
         self._buffers: dict[int, Bytes] = {}
-        self._queue, self._prepared = Queue(self._requests, self._buffers), 0
+        self._queue, self._prepared, self._held_up = Queue(self._requests, self._buffers), 0, 0.0
         if not disk.compiled:  # Now, or that would count as the disk's time.
             self._queue.advance(0, 0, 0, 0)
             _verify(rows, self._requests[:0], 0, self._addresses, self._faults)
@@ -107,13 +107,15 @@ class Reads:
 
     def begin(self, piece: int) -> None:
         """Set the disk to work on a piece, for a caller that has other work to do first."""
-        self._queue.advance(0, 0, self._prepare(piece), 0)
+        ahead, began = self._prepare(piece), time.perf_counter()
+        self._queue.advance(0, 0, ahead, 0)
+        self._held_up += time.perf_counter() - began  # Some file systems do the whole read at once.
 
     def take(self, piece: int) -> Fetched:
         """Wait for a piece. All its records fail if the disk is so slow that decoding them is better."""
         pace, queue, ahead = self._disk.pace, self._queue, self._prepare(piece + 1)
         (start, stop), records = self._firsts[piece : piece + 2], slice(*self._edges[piece : piece + 2])
-        addresses, began = self._addresses[records], time.perf_counter()
+        addresses, began, self._held_up = self._addresses[records], time.perf_counter() - self._held_up, 0.0
         ended = queue.advance(start, stop, ahead, _SHORT_WAIT)
         if not (ended and queue.overlaps):
             about_to_wait()

@@ -13,6 +13,7 @@ from filelock import BaseFileLock
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import get_worker_info
 
+from datamodules.core.cache.checksum import checksum
 from datamodules.core.cache.directory import CacheSettings, Space
 from datamodules.core.cache.index import Index, Variants
 from datamodules.core.cache.memory import Upkeep
@@ -29,6 +30,7 @@ _announced: set[Path] = set()
 
 
 def _release(parts: tuple[Any, ...], claim: BaseFileLock) -> None:
+    """Wait for the cache's threads. The collector may call this inside Numba's lock, so they must never compile."""
     for part in parts:
         part.close()
     with suppress(OSError):
@@ -58,6 +60,7 @@ class RecordCache:
     """
 
     def __init__(self, space: Space, dataset: str, count: int) -> None:
+        checksum(0, 0)  # Compiled here for the cache's threads: see `_release`.
         name, claim = space.open(dataset)
         self._space, self._count, self._index = space, count, Index(name, count)
         self.writer, self.disk = Writer(space, name, count), Disk(self._index)
