@@ -53,8 +53,8 @@ def _gaps(descriptor: int, low: int, high: int, first: int, missing: NDArray[np.
 
 
 @kernel
-def _write(descriptor: int, content_at: int, first: int, content: Bytes) -> None:
-    """Store blocks from `first`. A full disk costs speed only."""
+def _write(descriptor: int, content_at: int, first: int, content: Bytes) -> bool:
+    """Store blocks from `first`. False if the disk will not have them."""
     sums, last = np.empty(-(-len(content) // BLOCK), np.uint64), np.zeros(BLOCK, np.uint8)
     whole = len(content) // BLOCK
     for number in range(whole):
@@ -65,8 +65,9 @@ def _write(descriptor: int, content_at: int, first: int, content: Bytes) -> None
         last[: len(content) % BLOCK] = content[whole * BLOCK :]
         sums[whole] = _checksum(last)
         written += pwrite(descriptor, last.ctypes.data, BLOCK, at + whole * BLOCK)
-    if written == len(sums) * BLOCK:
-        pwrite(descriptor, sums.ctypes.data, sums.nbytes, 8 * first)
+    if written < len(sums) * BLOCK:
+        return False
+    return bool(pwrite(descriptor, sums.ctypes.data, sums.nbytes, 8 * first) == sums.nbytes)
 
 
 @contextmanager
@@ -149,16 +150,19 @@ class Blocks:
             room = sum([end - begin for begin, end in gaps]) * _ROOM_PER_BLOCK
             if room and not self._scratch.take(room, self._expected):
                 return False
-            for begin, end in gaps:
-                try:
-                    pieces = self._fetch(begin * BLOCK, min(end * BLOCK, self._size))
-                except BaseException:
+            try:
+                for begin, end in gaps:
+                    at = begin * BLOCK
+                    for fetched in self._fetch(at, min(end * BLOCK, self._size)):
+                        piece = np.frombuffer(fetched, np.uint8)
+                        if not _write(descriptor, self._content_at, at // BLOCK, piece):
+                            self._scratch.note_full()
+                            return False
+                        source, target = piece[max(first * BLOCK - at, 0) :], into[max(at - first * BLOCK, 0) :]
+                        target[: len(source)] = source[: len(target)]
+                        at += len(piece)
+                        room -= -(-len(piece) // BLOCK) * _ROOM_PER_BLOCK
+            finally:
+                if room:
                     self._scratch.take(-room)
-                    raise
-                room, at = room - (end - begin) * _ROOM_PER_BLOCK, begin * BLOCK
-                for piece in (np.frombuffer(piece, np.uint8) for piece in pieces):
-                    _write(descriptor, self._content_at, at // BLOCK, piece)
-                    source, target = piece[max(first * BLOCK - at, 0) :], into[max(at - first * BLOCK, 0) :]
-                    target[: len(source)] = source[: len(target)]
-                    at += len(piece)
         return True

@@ -18,6 +18,7 @@ from datamodules.core.storage.blocks import Blocks
 from datamodules.core.storage.clients.base import CONNECTIONS, Client, Entries, Entry, NoRangesError, TransientError
 from datamodules.core.storage.connection import Connection
 from datamodules.core.storage.ranges import read_range
+from datamodules.core.storage.scratch import is_whole
 from datamodules.core.storage.urls import split_url
 
 T = TypeVar("T")
@@ -201,14 +202,14 @@ class Remote:
     def _cached(self, url: str, entry: Entry, access: Access, around: int | None) -> Blocks:
         if (known := self._blocks.get(url)) is not None and known[0] == (access, around or known[0][1]):
             return known[1]
-        if is_whole := around is None and entry.size <= _WHOLE_BYTES:
+        if is_small := around is None and entry.size <= _WHOLE_BYTES:
             stretch = _WHOLE_BYTES
         else:
             stretch = min(entry.size // 32, around or AROUND_RANGES) if access.partitions == 1 else 0
         scratch, fetch = scratch_for(url), partial(self._fetch, url, entry)
         expected = self._known_bytes[split_url(url)[0]] // access.partitions
         blocks = Blocks(scratch, scratch.place("blocks", self.stat(url).version), entry.size, fetch, expected, stretch)
-        if not is_whole:
+        if not is_small:
             self._blocks[url] = (access, around), blocks
         return blocks
 
@@ -229,7 +230,7 @@ class Remote:
 
             return self._call(url, request)
 
-        if not access_to(url).keeps_bytes or not os.path.exists(copy := self._copy_place(url)):
+        if not access_to(url).keeps_bytes or not is_whole(copy := self._copy_place(url), entry.size):
             try:
                 return concurrently(get, range(start, stop, _REQUEST_BYTES), 8)
             except FileNotFoundError:
@@ -258,6 +259,7 @@ class Remote:
             for start in range(0, entry.size, _COPY_BYTES):
                 yield self.read(url, start, _COPY_BYTES, keep=False)
 
-        if not os.path.exists(self._copy_place(url)):
-            self.read(url, 0, 1, keep=False)  # A server without ranges makes the copy here, and not inside the lock.
+        if not is_whole(self._copy_place(url), entry.size):
+            # A server without ranges makes the copy here, and not inside the lock.
+            self._fetch(url, entry, 0, min(entry.size, 1))
         return scratch_for(url).copy(self._copy_place(url), url, entry.size, content)

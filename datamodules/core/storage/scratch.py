@@ -57,6 +57,14 @@ def locked(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def is_whole(copy: str, size: int | None) -> bool:
+    """Whether a copy exists and, if its size is known, has not been cut short."""
+    try:
+        return os.path.getsize(copy) >= (size or 0)
+    except OSError:
+        return False
+
+
 class Scratch:
     """Without a usable cache, it is a temporary folder that lasts as long as the process."""
 
@@ -79,6 +87,9 @@ class Scratch:
     def is_full(self) -> bool:
         return time.monotonic() < self._full_until
 
+    def note_full(self) -> None:
+        self._full_until = time.monotonic() + _FULL_SECONDS
+
     def place(self, *identity: object) -> str:
         """Where the thing that `identity` describes is kept. Its folder may not exist yet."""
         digest = xxhash.xxh3_128_hexdigest(repr(identity).encode())
@@ -92,7 +103,7 @@ class Scratch:
             with locked(self.folder / "ledger") as ledger:
                 used = max(int.from_bytes(os.pread(ledger, 8, 0), "little") + count, 0)
                 if used > self._reserved and not self._reserve(self._space, used, expected):
-                    self._full_until = time.monotonic() + _FULL_SECONDS
+                    self.note_full()
                     return False
                 os.pwrite(ledger, used.to_bytes(8, "little"), 0)
                 return True
@@ -111,13 +122,13 @@ class Scratch:
 
         If its `size` is known, a lack of room shows before anything is read.
         """
-        if os.path.exists(place):
+        if is_whole(place, size):
             return place
         draft = Path(f"{place}.draft")
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
             with locked(Path(f"{place}.lock")):
-                if os.path.exists(place):
+                if is_whole(place, size):
                     return place
                 self._discard(draft)  # A run may have been killed while it wrote this.
                 try:
