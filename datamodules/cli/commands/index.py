@@ -39,7 +39,10 @@ def index(arguments: Arguments) -> None:
         module = inspected(config, allow_demo=False)
         count = sum(len(splits.manifest) for splits in module.all_splits())
     if not (indexes := storage.indexes(module.url_tops())):
-        say(f"Found {count:,} records, and nothing to index: no tar, zip or shard, and no large folder behind a URL.")
+        say(
+            f"Found {count:,} records, and nothing to index. An index serves zips, shards, tars that are not "
+            "compressed, and large folders behind a URL."
+        )
         return
     top = common_folder([as_path(f"{folder}/{saved.INDEX_NAME}") for folder in indexes])
     for folder, own in indexes.items():

@@ -148,6 +148,10 @@ class ManifestBuilder:
         for path, target in files.broken.items():
             message = f"{files.location(path)} is a link to {target}, which does not exist."
             self.fault(MissingDataError(f"{message} Repair it, or set {exclude_setting(path)}."), split_of_path(path))
+        for path in files.shadowed:
+            if path in files.files and not is_never_data(name_of(path)):
+                message = f"{files.location(path)} is the name of several different files in its zip. Pack it again"
+                self.fault(DataError(f"{message}, or set {exclude_setting(path)}."), split_of_path(path))
         for path, other in files.clashes.items():
             if not is_never_data(name_of(path)):
                 message = f"{files.location(path)} and {other} would both unpack to '{path}'. Leave one archive out"

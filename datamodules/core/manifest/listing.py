@@ -75,6 +75,8 @@ class Listing:
         """The location of each file that is not at its path, since it is in an archive or was listed from elsewhere."""
         self.clashes: dict[str, str] = {}
         """Paths that a second archive also has, and the location there."""
+        self.shadowed: list[str] = []
+        """Paths under which a zip has several different files."""
         self._names: dict[str, list[str]] = {"": []}
         self._subfolders: dict[str, list[str]] = {"": []}
         self._only: dict[str, set[str]] = {}
@@ -168,6 +170,8 @@ class Listing:
         if self._exclusion:
             self.excluded += (left_out := [prefix + name for name in names if self._exclusion(prefix + name)])
             names = [name for name in names if not self._exclusion(prefix + name)] if left_out else names
+        if shadowed := storage.shadowed(source):
+            self.shadowed += [prefix + name for name in names if name in shadowed]
         if moved:
             place = f"{source}/"
             self.clashes.update({prefix + name: place + name for name in names if prefix + name in self.files})

@@ -40,6 +40,8 @@ class Scanner:
 
     def scan(self, roots: Sequence[Root], role: Role, others: Sequence[Root] = ()) -> Manifest:
         """The records of `roots`. Those of `others` that lie inside them are not theirs, unless overlap is allowed."""
+        if self.parts and self.parts.only_to_predict and role != "predict":
+            return replace(self, parts=None).scan(roots, role, others)
         packed = [root.path for root in roots if self._is_packed(root)]
         if not packed:
             return self._scan(roots, role, others)

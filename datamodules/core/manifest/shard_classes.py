@@ -24,8 +24,10 @@ class ClassNames:
             found.classes, found.numbering = list(dict.fromkeys([*found.classes, *self._names])), LISTED
 
     def __call__(self, stored: int | str) -> str | None:
+        if stored == "":
+            return None
         if isinstance(stored, str) and not stored.removeprefix("-").isdecimal():
-            if stored[:1] in "[{" or stored.replace(".", "", 1).isdecimal():
+            if stored[0] in "[{" or stored.removeprefix("-").replace(".", "", 1).isdecimal():
                 raise DataError(f"{self._shard} has the label {stored[:40]!r}, which is not one class.")
             return stored
         if (number := int(stored)) < 0:

@@ -6,7 +6,7 @@ The storage shows all three alike, as members named `<sample>.<part>.<format>`.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -46,6 +46,8 @@ class SampleParts(NamedTuple):
     """The same for images."""
     tfrecords: bool = False
     """Where class folders have a copy in TFRecords beside them: whether to read that."""
+    only_to_predict: bool = False
+    """Whether it reads shards only in `predict_dir`."""
 
 
 def _samples(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -61,20 +63,46 @@ def _samples(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
     return samples
 
 
+def _part(name: str | None) -> str | None:
+    """What a column or a feature is called among a sample's members."""
+    return name.lower().replace("/", "_") if name else None
+
+
+@cache
+def _pictures(endings: tuple[str, ...], parts: SampleParts) -> dict[str, str]:
+    """Those of a sample's members that are pictures, and their names without the format."""
+    named = {e: e[1:].rpartition(".")[0].lower() for e in endings if e.lower().endswith((*parts.endings, ".img"))}
+    return named | {ending: ending[1:] for ending in endings if ending in (".image", ".mask")}
+
+
+@cache
+def _doubt(endings: tuple[str, ...], parts: SampleParts) -> str | None:
+    """Why it is not clear which of a sample's pictures to read."""
+    named, (images, masks) = _pictures(endings, parts), _roles(endings, parts)
+    if parts.mask and len(named) > 2:
+        for field, given in (("images_dir", parts.image), ("masks_dir", parts.mask)):
+            if _part(given) not in (None, field.removesuffix("_dir"), *named.values()):
+                return f"has no picture called '{given}' ({', '.join(named)}). Set {field} to one of their names."
+    if len(images) > 1 or (parts.mask and len(masks) > 1):
+        remedy = "Set images_dir and masks_dir to their names" if parts.mask else "Call the one to read 'image'"
+        return f"has several images ({', '.join(images + masks)}). {remedy}."
+    return None
+
+
 @cache
 def _roles(endings: tuple[str, ...], parts: SampleParts) -> tuple[list[str], list[str]]:
     """Those of a sample's members that could be its image, and its mask."""
-    named = {e: e[1:].rpartition(".")[0].lower() for e in endings if e.lower().endswith((*parts.endings, ".img"))}
+    named = _pictures(endings, parts)
 
     def first_of(names: Sequence[str | None], among: Sequence[str]) -> list[str]:
         return next(filter(None, ([ending for ending in among if named[ending] == name] for name in names)), [])
 
-    masks = first_of([parts.mask and parts.mask.lower(), *_MASK_PARTS], list(named)) if len(named) > 1 else []
+    masks = first_of([_part(parts.mask), *_MASK_PARTS], list(named)) if len(named) > 1 else []
     others = [ending for ending in named if ending not in masks]
     pngs = [ending for ending in others if ending.lower().endswith(".png")]
-    if parts.mask and not masks and (len(others), len(pngs)) == (2, 1) and {*map(named.get, others)} <= {*_UNNAMED}:
+    if not masks and (len(others), len(pngs)) == (2, 1) and {*map(named.get, others)} <= {*_UNNAMED}:
         masks, others = pngs, [ending for ending in others if ending not in pngs]
-    return first_of([parts.image.lower() or None, *_IMAGE_PARTS], others) or others, masks
+    return first_of([_part(parts.image), *_IMAGE_PARTS], others) or others, masks
 
 
 def _is_numbered(tar: Path) -> bool:
@@ -124,11 +152,11 @@ def other_shards(files: Listing, found: ManifestBuilder, parts: SampleParts) -> 
     for path in paths:
         if (error := errors.get(str(files.location(path)))) is not None:
             found.refuse(path, DataError(f"{error} To leave it out, set {exclude_setting(path)}."))
-    return [path for path in paths if str(files.location(path)) in errors or _holds_images(files, path)]
-
-
-def _holds_images(files: Listing, path: str) -> bool:
-    return kind_of(f"/{path}") == "tfrecord" or "count" in storage.container(files.location(path)).members.notes
+    tables = (path for path in paths if kinds[path] == "parquet" and str(files.location(path)) not in errors)
+    notes = {path: storage.container(files.location(path)).members.notes for path in tables}
+    # A file with a shard's columns is a shard too, even if all its images are missing.
+    columns = {frozenset(own["columns"]) for own in notes.values() if "image_columns" in own}
+    return [path for path in paths if path not in notes or frozenset(notes[path].get("columns", ())) in columns]
 
 
 class _Described(NamedTuple):
@@ -204,7 +232,17 @@ class _Shards:
         labels, keyed, is_moved = notes.get("labels", {}), f"{key_of(path)}/", path in files.moved
         classes, fields = (_by_sample(labels, samples, ending) for ending in (".cls", ".json"))
         own_splits = self._own_splits(fields, split)
+        all_stored = {
+            key: _stored_label(classes.get(key), fields.get(key), described.label) for key in samples if labels
+        }
         class_of = cache(shard_classes.ClassNames(found, location, notes))
+        needs_label = parts.needs_label and found.role != "predict"
+        if needs_label and "class_columns" in notes:
+            raise DataError(
+                f"{location} has several columns of classes ({', '.join(notes['class_columns'])}). Call the one to "
+                f"learn 'label', as with `dataset.rename_column({notes['class_columns'][0]!r}, 'label')` in `datasets`."
+            )
+        has_classes = not parts.mask and (needs_label or _are_classes(all_stored.values(), class_of))
 
         def listed(member: str) -> str:
             files.files[inner := f"{path}/{member}"] = hash((own, rows.get(member, -len(files.files))))
@@ -214,17 +252,14 @@ class _Shards:
 
         for key, endings in samples.items():
             images, masks = _roles(endings, parts)
-            if len(images) > 1 or len(masks) > 1:
-                raise DataError(
-                    f"{location}: sample '{key}' has several images ({', '.join(images + masks)}). Call the one to "
-                    "read 'image' or, for masks, set images_dir and masks_dir to their names."
-                )
+            if doubt := _doubt(endings, parts):
+                raise DataError(f"{location}: sample '{key}' {doubt}")
             member, more = key + (images[0] if images else ""), dict[str, Any]()
-            stored = _stored_label(classes.get(key), fields.get(key), described.label) if labels else None
+            stored = all_stored.get(key)
             if files.excludes(f"{path}/{member}") or (described.label and isinstance(stored, int) and stored < 0):
                 files.excluded.append(f"{path}/{member}")
                 continue
-            label = None if parts.mask or stored is None else class_of(stored)
+            label = class_of(stored) if has_classes and stored is not None else None
             if parts.mask and masks and found.role != "predict":
                 more["mask"] = listed(key + masks[0])
             if not images:
@@ -241,6 +276,16 @@ _NO_CLASS = (
     "class: one number from 0, or one name, in a 'cls' member, a 'label' column, the only ClassLabel column, or the "
     "'label' field of a JSON member below 32 KiB"
 )
+
+
+def _are_classes(stored: Iterable[int | str | None], class_of: Callable[[int | str], str | None]) -> bool:
+    """Where no label is needed, a column of scores or of lists is no fault."""
+    with suppress(DataError):
+        for value in set(stored):
+            if value is not None:
+                class_of(value)
+        return True
+    return False
 
 
 def _lacks(shard: Path, key: str, what: str) -> DataError:

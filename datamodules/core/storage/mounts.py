@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -112,6 +112,11 @@ class Mounts(Storage):
 
             concurrently(attempt, paths, SCANS_AT_ONCE)
         return errors
+
+    def shadowed(self, folder: Location) -> Collection[str]:
+        """The names in a zip's folder that stand for several different files."""
+        inside = self._split(f"{folder}/") if self._containers else None
+        return inside[0].shadowed.get(inside[1].rstrip("/"), ()) if inside else ()
 
     def names_in_compressed(self, path: str) -> Sequence[str]:
         """The files in a compressed tar, which is read through once for each node, and is not unpacked."""

@@ -45,6 +45,10 @@ class Container:
         self.span, self.state, self.members = span, state, members
         self._scratch, self._doubted = scratch, doubted
         self._links: dict[str, str] = members.notes.get("links", {})
+        self.shadowed: dict[str, set[str]] = {}
+        """By folder: the names that stand for several different files."""
+        for folder, name in map(posixpath.split, members.notes.get("shadowed", ())):
+            self.shadowed.setdefault(folder, set()).add(name)
         if in_row_groups := int(members.table[members.table[:, 2] == IN_ROW_GROUP, 1].sum()):
             scratch.coming[state.version] = in_row_groups
 

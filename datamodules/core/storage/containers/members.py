@@ -56,7 +56,11 @@ class Members:
     table: NDArray[np.int64]
     """A `Member` in each row."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """`labels` by sample, `classes`, `links` and their targets, empty `folders`, a `repeated` name, and `probes`."""
+    """`labels` by sample, `classes`, `links` and their targets, empty `folders`, a `repeated` name, and `probes`.
+
+    A zip has `shadowed` names. Records have a `count`, and Parquet's `columns` may be `image_columns` or, where
+    several could hold the class, `class_columns`.
+    """
 
     @classmethod
     def of(cls, members: dict[str, Member], **notes: Any) -> "Members":

@@ -6,19 +6,20 @@ row group's column in the cache.
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import xxhash
 
 from datamodules.core.runtime.limits import usable_cores
 from datamodules.core.storage.containers.members import IN_ROW_GROUP, Member, Members, Span, image_ending
-from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT
+from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT, field_name, label_value
 from datamodules.errors import DataError, DataModulesError, MissingDependencyError
 
-_SOUGHT_BYTES = 1 << 10
+_SOUGHT_BYTES, _TRIED = 1 << 10, 1000
 _SCANS = threading.Semaphore(max(usable_cores(), 2))  # Each holds a row group twice, and that may be hundreds of MB.
 
 
@@ -62,19 +63,24 @@ def _image_leaves(file: Any, leaves: list[str]) -> list[str]:
             continue
         if leaf != name and "_type" in features.get(name, {}):
             found += [leaf] * (features[name]["_type"] == "Image")
-        elif (leaf != name or "binary" in str(file.schema_arrow.field(name).type)) and file.num_row_groups:
-            found += [leaf] * any(value and image_ending(value) for value in _values(file, 0, leaf))
+        elif leaf != name or "binary" in str(file.schema_arrow.field(name).type):
+            values = (value for group in range(file.num_row_groups) for value in _values(file, group, leaf) if value)
+            found += [leaf] * any(isinstance(value, bytes) and image_ending(value) for value in islice(values, _TRIED))
     return found
 
 
-def _label_column(file: Any, leaves: list[str]) -> tuple[str | None, list[str]]:
-    """The column of classes, and their names if the file has them."""
-    classes = {name: f.get("names", []) for name, f in _features(file).items() if f.get("_type") == "ClassLabel"}
-    classes.pop(SPLIT, None)
-    usual = [name for name in LABEL_NAMES if name in leaves and "binary" not in str(file.schema_arrow.field(name).type)]
+def _columns_called(names: Sequence[str], leaves: list[str]) -> list[str]:
+    return [leaf for name in names for leaf in sorted(leaves, reverse=True) if field_name(leaf) == name]
+
+
+def _label_columns(file: Any, leaves: list[str]) -> dict[str, list[str]]:
+    """The columns that are likeliest to hold the classes, each with their names if the file has them."""
+    features = (pair for pair in _features(file).items() if pair[0] in leaves and field_name(pair[0]) != SPLIT)
+    classes = {name: f.get("names", []) for name, f in features if f.get("_type") == "ClassLabel"}
+    usual = [n for n in _columns_called(LABEL_NAMES, leaves) if "binary" not in str(file.schema_arrow.field(n).type)]
     # Other columns, such as a picture's source, may be a `ClassLabel` too. Only `category` says less than that does.
-    chosen = [name for name in usual if name in classes or name != "category"][:1] or list(classes) or usual[:1]
-    return (chosen[0], list(map(str, classes.get(chosen[0], [])))) if len(chosen) == 1 else (None, [])
+    chosen = [name for name in usual if name in classes or name.lower() != "category"][:1] or list(classes) or usual[:1]
+    return {name: list(map(str, classes.get(name, []))) for name in chosen}
 
 
 def _extent(chunk: Any) -> tuple[int, int]:
@@ -102,8 +108,10 @@ def scan(span: Span) -> Members:
     span = span._replace(read=lru_cache(1)(span.read))  # pyarrow's read of a column serves `_offsets` too.
     with _SCANS, _opened(span) as file:
         leaves = [file.schema.column(number).path for number in range(file.metadata.num_columns)]
-        images, (label, classes) = _image_leaves(file, leaves), _label_column(file, leaves)
-        split_names = dict(enumerate(_features(file).get(SPLIT, {}).get("names", ())))
+        images, choices = _image_leaves(file, leaves), _label_columns(file, leaves)
+        label, classes = choices.popitem() if len(choices) == 1 else (None, [])
+        split = next(iter(_columns_called([SPLIT], leaves)), None)
+        split_names = dict(enumerate(_features(file).get(split or "", {}).get("names", ())))
         for group in range(file.num_row_groups if images else 0):
             layout = file.metadata.row_group(group)
             for leaf in images:
@@ -121,13 +129,14 @@ def scan(span: Span) -> Members:
                 span.progress(length)
             if label is not None:
                 found = enumerate(_values(file, group, label), first)
-                labels |= {f"{row:07}.cls": v if isinstance(v, int | str | None) else repr(v) for row, v in found}
-            if SPLIT in leaves:
-                found = enumerate(_values(file, group, SPLIT), first)
+                labels |= {f"{row:07}.cls": label_value(v) for row, v in found}
+            if split is not None:
+                found = enumerate(_values(file, group, split), first)
                 labels |= {f"{row:07}.json": {SPLIT: str(split_names.get(v, v))} for row, v in found}
-            probes += [_extent(layout.column(leaves.index(leaf))) for leaf in (label, SPLIT) if leaf in leaves]
+            probes += [_extent(layout.column(leaves.index(leaf))) for leaf in (label, split) if leaf is not None]
             first += layout.num_rows
-    return Members.of(members, labels=labels, classes=classes, probes=probes, count=first)
+        about = {"count": file.metadata.num_rows, "columns": file.schema_arrow.names, "image_columns": images}
+    return Members.of(members, labels=labels, classes=classes, probes=probes, class_columns=list(choices), **about)
 
 
 def row_group(span: Span, member: Member) -> bytes:

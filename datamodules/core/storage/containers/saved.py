@@ -11,7 +11,7 @@ from datamodules.core.storage.containers.members import Members, Span
 from datamodules.core.storage.remote import concurrently
 
 INDEX_NAME = "datamodules.index"
-FORMAT = 2
+FORMAT = 3
 
 
 class Saved(NamedTuple):

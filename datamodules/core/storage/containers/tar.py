@@ -1,6 +1,7 @@
 """Scanning a tar. `tarfile` takes several times as long for each member, and a dataset has millions."""
 
 import json
+import math
 import os
 import posixpath
 import zlib
@@ -61,13 +62,30 @@ def _pax(content: bytes) -> dict[bytes, bytes]:
     return fields
 
 
+def field_name(name: str) -> str:
+    """Letter case does not matter in the name of a class or a split."""
+    return lower if (lower := name.lower()) in LABEL_NAMES or lower == SPLIT else name
+
+
+def label_value(value: object) -> int | str | None:
+    """pandas stores whole numbers as floats where one is missing, and that one as NaN."""
+    if isinstance(value, float) and (value.is_integer() or math.isnan(value)):
+        return None if math.isnan(value) else int(value)
+    return value if isinstance(value, int | str | None) else repr(value)
+
+
 def _label(name: str, content: bytes) -> Any:
     """A `.cls` member's text, or the fields of a `.json` member that could be a class or a split."""
     if name.lower().endswith(".cls"):
         return content.decode("utf-8-sig", "replace").strip()
     with suppress(ValueError, RecursionError, AttributeError):
-        fields = (pair for pair in json.loads(content).items() if isinstance(pair[1], int | str))
-        return {k: v for k, v in fields if k in LABEL_NAMES or "label" in k or k == SPLIT} or None
+        fields = ((field_name(name), value) for name, value in json.loads(content).items())
+        return {
+            name: label_value(value)
+            for name, value in fields
+            if (name in LABEL_NAMES and isinstance(value, int | float | str))
+            or (("label" in name or name == SPLIT) and isinstance(value, int | str))
+        } or None
     return None
 
 

@@ -14,7 +14,7 @@ from datamodules.core.storage.containers.members import (
     gap_hash,
     image_ending,
 )
-from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT
+from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT, field_name
 from datamodules.errors import MissingDependencyError
 
 _HEADER = struct.Struct("<QI")
@@ -54,7 +54,7 @@ def _features(record: bytes) -> dict[str, tuple[int, int, int]]:
             parts = {number: (start, stop) for number, start, stop in _fields(record, *pair)}
             for kind, *values in _fields(record, *parts.get(2, (0, 0))):
                 if first := next(_fields(record, *values), None):
-                    found[record[slice(*parts[1])].decode()] = kind, *first[1:]
+                    found[field_name(record[slice(*parts[1])].decode())] = kind, *first[1:]
     return found
 
 
@@ -65,6 +65,16 @@ def _label(record: bytes, kind: int, start: int, stop: int) -> int | str | None:
         return None
     number, end = _varint(record, start)
     return None if end < stop else number - (number >> 63 << 64)
+
+
+def _take_images(record: bytes, features: dict[str, tuple[int, int, int]]) -> list[tuple[int, int, str]]:
+    """Remove the features that have a usual name of images, or hold a JPEG or a PNG. Gives their places and parts."""
+    names = [
+        name
+        for name, (kind, start, _) in features.items()
+        if name in _IMAGES or (kind == _BYTES and record.startswith((b"\xff\xd8\xff", b"\x89PNG"), start))
+    ]
+    return sorted((*features.pop(name)[1:], _IMAGES.get(name) or name.replace("/", "_")) for name in names)
 
 
 def _records(span: Span, window: Window) -> Iterator[tuple[int, bytes]]:
@@ -101,7 +111,7 @@ def scan(span: Span) -> Members:
             features = _features(record)
         except (IndexError, KeyError, UnicodeDecodeError):
             raise ValueError(f"record {count} is not a tf.train.Example") from None
-        for start, stop, part in sorted((*features[name][1:], _IMAGES[name]) for name in features.keys() & _IMAGES):
+        for start, stop, part in _take_images(record, features):
             before = window.read(begin := max(covered, offset + start - MOST_GAP), offset + start - begin)
             name = f"{count:07}.{part}.{image_ending(record[start : start + 8]) or 'img'}"
             members[name] = Member(offset + start, stop - start, PLAIN, len(before), gap_hash(before))

@@ -8,6 +8,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import deflate
@@ -21,7 +22,7 @@ HEADER_GUESS, _CHUNK = 256, 1 << 22
 
 
 def scan(span: Span) -> Members:
-    members, links, folders = dict[str, Member](), {}, []
+    members, links, folders, shadowed = dict[str, Member](), {}, [], []
     try:
         entries = zipfile.ZipFile(span.open()).infolist()
     except (zipfile.BadZipFile, NotImplementedError, OSError, struct.error) as error:
@@ -29,7 +30,8 @@ def scan(span: Span) -> Members:
     for entry in entries:
         name = entry.filename
         if not name.isascii() and not entry.flag_bits & _UTF8:  # macOS writes UTF-8 without saying so.
-            name = os.fsdecode(name.encode("cp437"))
+            with suppress(UnicodeError):  # Windows writes its own code page, or a second name that is already read.
+                name = name.encode("cp437").decode()
         member = Member(entry.header_offset, entry.file_size, entry.compress_type, entry.compress_size, entry.CRC)
         if name.endswith(("/", "\\")):
             folders.append(member_name(name))
@@ -44,10 +46,12 @@ def scan(span: Span) -> Members:
             name = member_name(name)
             links[name] = posixpath.normpath(posixpath.join(posixpath.dirname(name), os.fsdecode(read(span, member))))
         elif name := member_name(name):
+            if name in members and members[name].check != member.check:
+                shadowed.append(name)
             members[name] = member
     if sum(member.stored for member in members.values()) > span.size:
         raise ValueError("its members overlap")
-    return Members.of(members, links=links, folders=folders)
+    return Members.of(members, links=links, folders=folders, shadowed=shadowed)
 
 
 def _header_length(start: bytes) -> int:

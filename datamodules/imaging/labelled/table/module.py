@@ -90,8 +90,9 @@ class TabularDataModule(FolderDataModule):
 
     @property
     def sample_parts(self) -> SampleParts | None:
-        """The table gives the targets, so a tar is a folder of images and not a shard."""
-        return None if self.reads_table else super().sample_parts
+        """The table gives the targets, so a tar is a folder of images and not a shard, except in `predict_dir`."""
+        parts = super().sample_parts
+        return parts and parts._replace(only_to_predict=self.reads_table)
 
     def build_manifest(self) -> Manifest:
         return LabelledDataModule.build_manifest(self) if self.reads_table else super().build_manifest()
