@@ -69,7 +69,7 @@ def _copy(entries: Entries, addresses: Ints, into: int, sums: NDArray[np.uint32]
 
 def _compress_masks(entries: Entries, addresses: Ints) -> tuple[Ints, list[Bytes]]:
     """Add the copies' sizes to `entries`. Returns the addresses of all three arrays, and the copies."""
-    addresses, copies = np.pad(addresses, ((0, 0), (0, 1))), []
+    addresses, copies = np.hstack([addresses, np.zeros((len(addresses), 1), np.int64)]), []
     for row in np.flatnonzero(entries["size"][:, MASK] >= _LARGE_MASK).tolist():
         size = entries["size"].item(row, MASK)
         mask: Any = np.asarray((ctypes.c_uint8 * size).from_address(addresses.item(row, MASK)))
