@@ -358,6 +358,15 @@ def test_a_slow_disk_is_used_only_as_far_as_it_helps(read, overlap):
     assert taken < (1.05 * read if read < decode / 2 else decode * (1 if overlap and read < 0.1 else 1.03))
 
 
+def test_one_pause_is_not_taken_for_a_slow_disk():
+    governor, shares = pace.Pace(), []
+    governor.decoded(1, 1e-3)
+    for count, seconds in ((8, 0.4), (400, 0.01), (8, 0.4), (8, 0.4)):
+        governor.waited(count, seconds)
+        shares.append(governor.share)
+    assert shares == [1, 1, 1, 0.1]
+
+
 def test_the_automatic_limit_is_a_quarter_of_the_disk_and_room_is_given_back(make, free, tmp_path, monkeypatch):
     others, usage = [0], namedtuple("usage", "free")
 

@@ -20,7 +20,7 @@ class Pace:
     """
 
     def __init__(self) -> None:
-        self.share = 1.0
+        self.share, self._was_slow = 1.0, False
         self._decodes: deque[float] = deque(maxlen=3 * _TRIALS)
         self._waited, self._waited_in_all, self._reads, self._owed = 0.0, 0.0, 0, 0.0
         self._lock = threading.Lock()
@@ -55,5 +55,8 @@ class Pace:
             # Few reads are judged only if they are all that a small share allows, and went well.
             if max(self._waited, fair) > _WINDOW_SECONDS or (self.share < _SMALL_SHARE and self._waited < fair):
                 change = min(max(fair / max(self._waited, 1e-9), 0.1), 2.0)
-                self.share = min(max(self.share * change, _LEAST_SHARE), 1.0)
+                # One bad window may be a pause of the whole process. Shedding reads for it would cost far more.
+                if change >= 1 or self._was_slow or self.share < 1:
+                    self.share = min(max(self.share * change, _LEAST_SHARE), 1.0)
+                self._was_slow = change < 1
                 self._waited, self._reads = 0.0, 0

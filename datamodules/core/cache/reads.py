@@ -78,6 +78,11 @@ def _verify(rows: Entries, requests: Ints, flags: int, addresses: Ints, faults: 
     return failed, compressed
 
 
+def _waited() -> float:
+    """A clock that stands still while this thread works, as it does on checksums and on a buffer's first use."""
+    return time.perf_counter() - time.thread_time()
+
+
 class Disk:
     """What one dataset's reads share."""
 
@@ -107,24 +112,24 @@ class Reads:
 
     def begin(self, piece: int) -> None:
         """Set the disk to work on a piece, for a caller that has other work to do first."""
-        ahead, began = self._prepare(piece), time.perf_counter()
+        ahead, began = self._prepare(piece), _waited()
         self._queue.advance(0, 0, ahead, 0)
-        self._held_up += time.perf_counter() - began  # Some file systems do the whole read at once.
+        self._held_up += _waited() - began  # Some file systems do the whole read at once.
 
     def take(self, piece: int) -> Fetched:
         """Wait for a piece. All its records fail if the disk is so slow that decoding them is better."""
         pace, queue, ahead = self._disk.pace, self._queue, self._prepare(piece + 1)
         (start, stop), records = self._firsts[piece : piece + 2], slice(*self._edges[piece : piece + 2])
-        addresses, began, self._held_up = self._addresses[records], time.perf_counter() - self._held_up, 0.0
+        addresses, began, self._held_up = self._addresses[records], _waited() - self._held_up, 0.0
         ended = queue.advance(start, stop, ahead, _SHORT_WAIT)
         if not (ended and queue.overlaps):
             about_to_wait()
         if not (ended or queue.advance(start, stop, ahead, pace.patience(len(addresses)))):
-            pace.waited(len(addresses), time.perf_counter() - began)
+            pace.waited(len(addresses), _waited() - began)
             return Fetched(addresses, True, None)
         requests = self._requests[start:stop]
         failed, compressed = _verify(self._rows, requests, direct.DIRECT, self._addresses, self._faults)
-        pace.waited(len(addresses), time.perf_counter() - began)
+        pace.waited(len(addresses), _waited() - began)
         if failed:
             addresses[self._faults[records] > 0] = 0
             self._disk.index.discard(self._rows["shard"][records][self._faults[records] == _DAMAGED])

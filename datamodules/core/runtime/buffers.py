@@ -44,6 +44,10 @@ class BufferPool:
         self._lent[id(reference)] = reference, block
         return lent.reshape(shape)
 
+    def release(self) -> None:
+        """Give the system the memory that is not lent."""
+        self._free.clear()
+
     def _block(self, size: int) -> NDArray[np.uint8]:
         with suppress(IndexError):  # Another thread took the last one.
             for _ in range(len(self._free)):

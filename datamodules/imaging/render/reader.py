@@ -100,9 +100,11 @@ class Reader:
         """
         known, read = Rows(self.source, self._cache(), indices, self._dtypes, self._buffers), self._read
         if self._look_up(known, detail, hold_all) and not hold_all:
+            self._buffers.release()
             yield Group(known, slice(0, len(indices)), first_row, {}, None, read)
             return
-        missing = self._missing(known)
+        if not (missing := self._missing(known)).any():
+            self._buffers.release()  # What filling the cache decoded into.
         start, together = 0, together and not self._keep_jpegs
         while start < len(indices):
             began, rows = time.perf_counter(), start + np.flatnonzero((missing | (known.on_disk & hold_all))[start:])
