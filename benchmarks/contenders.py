@@ -53,7 +53,7 @@ def warmed(module: Any) -> Any:
         before, used = used, sum(path.stat().st_size for path in Path(module.cache_dir).rglob("*.shard"))
         if used == before:
             break
-    for path in Path(module.cache_dir).rglob("*.shard"):  # The loader would bring them in during its next epoch.
+    for path in Path(module.cache_dir).rglob("*.shard"):  # The loader would bring them in only gradually.
         with path.open("rb") as file:
             while file.read(1 << 20):
                 pass
