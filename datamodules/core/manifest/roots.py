@@ -1,11 +1,14 @@
 """From the paths in a field to the places that hold a dataset."""
 
 import glob
+import logging
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from datamodules.core.manifest.braces import expand_braces
+from datamodules.core.manifest.kinds import is_never_data
 from datamodules.core.manifest.top_folder import top_folder
 from datamodules.core.schema import Paths
 from datamodules.core.splits.names import split_of_path
@@ -13,6 +16,9 @@ from datamodules.core.storage import is_url, located, storage
 from datamodules.core.storage.containers.kinds import is_archive, kind_of
 from datamodules.core.storage.remote import concurrently
 from datamodules.errors import ConfigError, MissingDataError
+
+log = logging.getLogger("datamodules")
+_BESIDE_SHARDS = (".idx", ".index", "info.json", "_stats.json", "sizes.json")
 
 
 class Root(NamedTuple):
@@ -33,17 +39,31 @@ def as_list(paths: Paths | None) -> list[str | Path]:
     return [] if paths is None else paths if isinstance(paths, list) else [paths]
 
 
-def _named(given: str | Path) -> list[Path]:
+@cache
+def _warn_of_other_match(field: str, path: Path) -> None:
+    log.warning("%s: a glob pattern selects only archives and shards, so matches such as %s are not read.", field, path)
+
+
+def _named(field: str, given: str | Path) -> list[Path]:
     """What one entry of a field stands for: itself, its expanded braces, or the containers that it matches."""
     if "::" in str(given).partition("]")[0].partition("[")[0] and not Path(given).exists():
-        return [path for part in str(given).split("::") for path in _named(part)]
+        return [path for part in str(given).split("::") for path in _named(field, part)]
     path = located(given)
     if ("{" not in str(path) and not glob.has_magic(str(path))) or (not is_url(str(path)) and storage.find(path)):
         return [path]
     paths = []
     for pattern in expand_braces(str(path)):
         matched = sorted(set(storage.glob(pattern))) if glob.has_magic(pattern) else []
-        paths += [match for match in matched if kind_of(match)] or [pattern]
+        containers = [match for match in matched if kind_of(match)]
+        if matched and not containers:
+            raise ConfigError(
+                f"{field}: '{located(pattern)}' matches only other things than archives and shards, which are all that "
+                "a glob pattern selects here. Give the folder, a list of paths, or braces such as part-{0..9}."
+            )
+        others = (located(match) for match in matched if not kind_of(match) and not match.endswith(_BESIDE_SHARDS))
+        if other := next((path for path in others if not is_never_data(path.name)), None):
+            _warn_of_other_match(field, other)
+        paths += containers or [pattern]
     return list(map(located, paths))
 
 
@@ -61,7 +81,7 @@ def _each_existing(field: str, paths: Paths | None) -> list[Path]:
     found: dict[int, Path] = {}
     if "" in as_list(paths):
         raise MissingDataError(f"{field}: '' does not exist. Check the path.")
-    named = [path for given in as_list(paths) for path in _named(given)]
+    named = [path for given in as_list(paths) for path in _named(field, given)]
     states = concurrently(storage.find, named) if named and is_url(str(named[0])) else map(storage.find, named)
     for path, state in zip(named, states, strict=True):
         if state is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from datamodules.core.manifest.builder import ManifestBuilder
 from datamodules.core.manifest.table import Fault, Manifest
+from datamodules.core.storage import storage
 from datamodules.errors import DataError
 
 LISTED, FROM_ZERO, MAYBE_FROM_ONE = "as listed", "from 0", "from 1, unless there is a 0"
@@ -20,8 +21,6 @@ class ClassNames:
     def __init__(self, found: ManifestBuilder, shard: Path, notes: dict[str, Any]) -> None:
         self._found, self._shard, self._names = found, shard, _distinct(notes.get("classes", ()))
         self._numbering = MAYBE_FROM_ONE if notes.get("may_count_from_one") else FROM_ZERO
-        if self._names:
-            found.classes, found.numbering = list(dict.fromkeys([*found.classes, *self._names])), LISTED
 
     def __call__(self, stored: int | str) -> str | None:
         if stored == "":
@@ -38,6 +37,12 @@ class ClassNames:
             return self._names[number]
         self._found.numbering = self._found.numbering or self._numbering
         return str(number)
+
+
+def list_classes(found: ManifestBuilder, shard: Path) -> None:
+    """Take the names that a shard has for its classes. Where shards differ, the first gives the numbers."""
+    if names := _distinct(storage.container(shard).members.notes.get("classes", ())):
+        found.classes, found.numbering = list(dict.fromkeys([*found.classes, *names])), LISTED
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -58,11 +63,11 @@ def with_class_numbers(manifest: Manifest) -> Manifest:
         names = list(map(str, range(first, max(numbers, default=-1) + 1)))
     known = {name: number for number, name in enumerate(names)}
     faults = []
-    for label in sorted(set(labels) - known.keys() - {None}):
-        row = labels.index(label)
+    targets = np.fromiter((known.get(label, -1) for label in labels), np.int64, len(labels))
+    unknown = (row for row in np.flatnonzero(targets < 0)[::-1].tolist() if labels[row] is not None)
+    for (label, split), row in reversed({(labels[row], manifest.splits[row]): row for row in unknown}.items()):
         message = (
             f"{manifest.locations[row]} is of the class '{label}', which is not among those that the shards number."
         )
-        faults.append(Fault(DataError(f"{message} Label all the data in one way."), manifest.splits[row], True))
-    targets = np.fromiter((known.get(label, -1) for label in labels), np.int64, len(labels))
+        faults.append(Fault(DataError(f"{message} Label all the data in one way."), split, True))
     return replace(manifest, classes=tuple(names)).with_columns(target=targets).with_faults(*faults)

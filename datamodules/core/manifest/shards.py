@@ -4,9 +4,10 @@ The storage shows all three alike, as members named `<sample>.<part>.<format>`.
 """
 
 import json
+import logging
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,18 +21,23 @@ from datamodules.core.manifest.kinds import stem_of
 from datamodules.core.manifest.listing import Listing, joined, name_of, parent_of
 from datamodules.core.manifest.named_files import key_of, published_splits
 from datamodules.core.source import Split
-from datamodules.core.splits.names import split_named
+from datamodules.core.splits.names import mentions_split, paired_splits, split_named
 from datamodules.core.storage import storage
-from datamodules.core.storage.containers.kinds import ON_THE_WAY, kind_of
+from datamodules.core.storage.containers.kinds import ON_THE_WAY, is_archive, kind_of
 from datamodules.core.storage.containers.tar import LABEL_NAMES, SPLIT
 from datamodules.errors import ConfigError, DataError, MissingDataError, NoLabelsError
 
+log = logging.getLogger("datamodules")
 _UNNAMED = ("", "jpg", "jpeg", "png", "webp")
 _IMAGE_PARTS = ("image", "img", "pixel_values", "picture", "input", "rgb", *_UNNAMED)
 _MASK_PARTS = ("mask", "seg", "segmentation", "annotation", "label", "labels", "target", "gt", "segmentation_mask",
                "semantic_segmentation", "label_map", "cls")  # fmt: skip
+_MASK_ARRAYS = tuple(f".{part}.{ending}" for part in _MASK_PARTS for ending in ("npy", "npz"))
 _NUMBERED = re.compile(r"\d{5,}|(.*[-_.])?(shard|train|val|validation|test|part|data)[-_.]?\d+", re.IGNORECASE)
+_ONE_OF = re.compile(r"(.*)-\d+-of-(\d+)[^/]*")
 _LOOKED_AT = 64
+_DOTS = "A key ends at the first dot of a name, so separate samples must differ before it."
+_ENCODED = "A shard must hold the bytes of a file such as a JPEG or a PNG, and not a path, base64 or raw pixels"
 
 
 class SampleParts(NamedTuple):
@@ -83,9 +89,11 @@ def _doubt(endings: tuple[str, ...], parts: SampleParts) -> str | None:
         for field, given in (("images_dir", parts.image), ("masks_dir", parts.mask)):
             if _part(given) not in (None, field.removesuffix("_dir"), *named.values()):
                 return f"has no picture called '{given}' ({', '.join(named)}). Set {field} to one of their names."
+    if len({f"{ending.rpartition('.')[0]}.cls" for ending in named}.intersection(endings)) > 1:
+        return f"has several labelled images ({', '.join(named)}). {_DOTS}"
     if len(images) > 1 or (parts.mask and len(masks) > 1):
         remedy = "Set images_dir and masks_dir to their names" if parts.mask else "Call the one to read 'image'"
-        return f"has several images ({', '.join(images + masks)}). {remedy}."
+        return f"has several images ({', '.join(images + masks)}). {remedy}. {_DOTS}"
     return None
 
 
@@ -127,7 +135,11 @@ def is_shard(tar: Path, parts: SampleParts) -> bool:
     labelled = (name for name in names if labels.get(name, {}).keys() - {SPLIT})
     if any("/" not in name or _is_numbered(tar) for name in labelled):
         return True
-    return any(masks for _, masks in roles) if parts.mask else is_like_shard(tar)
+    if parts.mask and any(masks for _, masks in roles):
+        return True
+    # Masks that are arrays make it a shard, so that the error names them.
+    has_arrays = parts.mask != parts.image and any(name.lower().endswith(_MASK_ARRAYS) for name in names)
+    return (not parts.mask or has_arrays) and is_like_shard(tar)
 
 
 def other_shards(files: Listing, found: ManifestBuilder, parts: SampleParts) -> list[str]:
@@ -156,7 +168,14 @@ def other_shards(files: Listing, found: ManifestBuilder, parts: SampleParts) -> 
     notes = {path: storage.container(files.location(path)).members.notes for path in tables}
     # A file with a shard's columns is a shard too, even if all its images are missing.
     columns = {frozenset(own["columns"]) for own in notes.values() if "image_columns" in own}
-    return [path for path in paths if path not in notes or frozenset(notes[path].get("columns", ())) in columns]
+    shards = [path for path in paths if path not in notes or frozenset(notes[path].get("columns", ())) in columns]
+    if not (has_images or parts.only_to_predict or any(map(is_archive, files.files))):
+        for path in sorted(notes.keys() - shards):
+            named = [name for name in notes[path].get("columns", ()) if name and _part(name) in _IMAGE_PARTS]
+            if named and (not shards or re.search(r"\d", name_of(path))):
+                message = f"{files.location(path)} has no images in its column '{named[0]}'. {_ENCODED}."
+                found.refuse(path, DataError(f"{message} To leave it out, set {exclude_setting(path)}."))
+    return shards
 
 
 class _Described(NamedTuple):
@@ -195,6 +214,10 @@ def add_shards(files: Listing, found: ManifestBuilder, paths: list[str], parts: 
     undecided = [path for path in paths if path not in splits]
     is_chosen = len(files.root_parts) == 1 or found.role == "predict"
     splits |= dict.fromkeys(undecided) if is_chosen else published_splits(files, found, undecided)
+    for path in sorted(paths, key=lambda path: splits[path] not in (None, "train")):
+        shard_classes.list_classes(found, files.location(path))
+    if not files.root_parts:
+        _warn_of_uneven_series(files, paths)
     shards = _Shards(files, found, parts, is_chosen)
     for path in paths:
         found.use(path)
@@ -205,16 +228,48 @@ def add_shards(files: Listing, found: ManifestBuilder, paths: list[str], parts: 
         found.fault(error, "test", labels_only=True, first=True)
 
 
+def _warn_of_uneven_series(files: Listing, paths: list[str]) -> None:
+    """Names such as `train-00001-of-00004` say how many shards belong together."""
+    totals = defaultdict[str, list[int]](list)
+    for named in filter(None, map(_ONE_OF.fullmatch, [*paths, *files.excluded])):
+        if kind_of(f"/{named[0]}"):
+            totals[named[1]].append(int(named[2]))
+    for series, own in totals.items():
+        if set(own) != {len(own)}:
+            log.warning(
+                "The shards %s-* number %d, but their names say %s. Samples may be missing or repeated.",
+                files.location(series),
+                len(own),
+                " and ".join(map(str, sorted(set(own)))),
+            )
+
+
+def _splits_in_keys(keys: Collection[str]) -> dict[str, Split]:
+    """By the outermost folder that is a split, or else by names such as `val_7`."""
+    folders = set(map(parent_of, keys))
+    named = paired_splits({name for folder in folders for name in folder.split("/")})
+    if named:
+        of_folder = {folder: next(filter(None, map(named.get, folder.split("/"))), None) for folder in folders}
+        return {key: split for key in keys if (split := of_folder[parent_of(key)])}
+    if split_named(name_of(next(iter(keys), ""))):
+        return {key: split for key in keys if (split := split_named(name_of(key)))}
+    return {}
+
+
 class _Shards:
     def __init__(self, files: Listing, found: ManifestBuilder, parts: SampleParts, is_chosen: bool) -> None:
         self._files, self._found, self._parts, self._is_chosen = files, found, parts, is_chosen
         self.labelled, self.unlabelled = defaultdict[Split | None, int](int), defaultdict[Split | None, int](int)
 
-    def _own_splits(self, fields: dict[str, dict[str, Any]], split: Split | None) -> dict[str, Split | None]:
+    def _own_splits(
+        self, path: str, keys: Collection[str], fields: dict[str, dict[str, Any]], split: Split | None
+    ) -> dict[str, Split | None]:
         """The splits that samples name for themselves. They never take one out of an evaluation shard."""
         if split not in (None, "train") or self._found.role == "predict":
             return {}
         named = {key: split_named(str(own[SPLIT])) for key, own in fields.items() if SPLIT in own}
+        if not named and split is None and is_archive(path) and not mentions_split(path):
+            named.update(_splits_in_keys(keys))
         values = set(named.values())
         return {} if values <= {None, "train"} or (self._is_chosen and len(values) == 1) else named
 
@@ -227,11 +282,13 @@ class _Shards:
             samples = {key: samples.get(key, ()) for key in (f"{row:07}" for row in range(notes["count"]))}
         if "repeated" in notes:
             raise DataError(f"{location} has '{notes['repeated']}' twice. Give each sample a key of its own.")
+        if kind_of(f"/{path}") == "tfrecord" and _are_raw(samples.values(), parts):
+            raise DataError(f"{location} has images in no known format. {_ENCODED}.")
         if described.samples not in (None, len(samples)):
             raise DataError(f"{location} has {len(samples):,} samples, but its _info.json says {described.samples:,}.")
         labels, keyed, is_moved = notes.get("labels", {}), f"{key_of(path)}/", path in files.moved
         classes, fields = (_by_sample(labels, samples, ending) for ending in (".cls", ".json"))
-        own_splits = self._own_splits(fields, split)
+        own_splits = self._own_splits(path, samples, fields, split)
         all_stored = {
             key: _stored_label(classes.get(key), fields.get(key), described.label) for key in samples if labels
         }
@@ -263,10 +320,9 @@ class _Shards:
             if parts.mask and masks and found.role != "predict":
                 more["mask"] = listed(key + masks[0])
             if not images:
-                more["fault"] = _lacks(location, key, "image. Its bytes must be in the shard, and not only its path")
+                more["fault"] = _lacks(location, key, f"image. {_ENCODED}")
             elif found.role != "predict" and (not masks if parts.mask else parts.needs_label and label is None):
-                what = "mask, such as 'mask' or 'seg.png'; masks_dir sets another name" if parts.mask else _NO_CLASS
-                more["fault"] = _lacks(location, key, what)
+                more["fault"] = _lacks(location, key, _no_mask(endings) if parts.mask else _NO_CLASS)
             its_split = own_splits.get(key) or split
             (self.unlabelled if "fault" in more else self.labelled)[its_split] += 1
             found.add(listed(member), key=keyed + member, split=its_split, label=label, **more)
@@ -276,6 +332,19 @@ _NO_CLASS = (
     "class: one number from 0, or one name, in a 'cls' member, a 'label' column, the only ClassLabel column, or the "
     "'label' field of a JSON member below 32 KiB"
 )
+
+
+def _no_mask(endings: tuple[str, ...]) -> str:
+    if arrays := [ending[1:] for ending in endings if ending.lower().endswith((".npy", ".npz"))]:
+        return f"mask. Arrays such as its '{arrays[0]}' are not read from shards, so store masks as PNGs"
+    return "mask, such as 'mask' or 'seg.png'; masks_dir sets another name"
+
+
+def _are_raw(samples: Collection[tuple[str, ...]], parts: SampleParts) -> bool:
+    """Whether most images begin as no format does. A few such are damaged, which `on_error` deals with."""
+    counts = Counter(samples).items()
+    unknown = sum(count for endings, count in counts if "".join(_roles(endings, parts)[0]).endswith(".img"))
+    return 2 * unknown > len(samples)
 
 
 def _are_classes(stored: Iterable[int | str | None], class_of: Callable[[int | str], str | None]) -> bool:

@@ -24,6 +24,7 @@ from datamodules.core.storage.ranges import Read
 from datamodules.core.storage.remote import concurrently
 
 _BLOCK, _MOST_HEADER_BYTES, _CHUNK = 512, 1 << 20, 1 << 22
+_MOST_PADDING = 2 << 20
 _END, _FILE_KINDS = bytes(_BLOCK), b"0\x007"
 _LABEL_ENDINGS = (".cls", ".json")
 LABEL_NAMES = ("label", "labels", "cls", "class", "target", "fine_label", "class_id", "class_label", "category")
@@ -114,6 +115,10 @@ def _entries(read: Read, end: int) -> Iterator[tuple[str, bytes, int, int, str]]
             yield member_name(name), b"5" if name.endswith("/") else kind, at, size, link
             extended = {}
         at += size + -size % _BLOCK
+    rest = read(at + _BLOCK, min(end - at - _BLOCK, _MOST_PADDING))
+    after = (len(rest) - len(rest.lstrip(b"\0"))) // _BLOCK * _BLOCK
+    if after == _MOST_PADDING or _is_header(rest[after : after + _BLOCK]):
+        raise ValueError(f"it goes on after its end (at byte {at:,}), as joined tars and unfinished downloads do")
 
 
 def scan(span: Span) -> Members:
