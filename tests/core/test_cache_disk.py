@@ -332,7 +332,7 @@ def test_a_disk_that_holds_up_the_start_of_a_read_is_charged_for_that(make, free
         seconds[0] += ahead > stop
         return advance(self, start, stop, ahead, patience)
 
-    monkeypatch.setattr(reads, "time", SimpleNamespace(perf_counter=lambda: seconds[0]))
+    monkeypatch.setattr(reads, "time", SimpleNamespace(thread_time=lambda: 0, perf_counter=lambda: seconds[0]))
     monkeypatch.setattr(queued.Queue, "advance", slow)
     monkeypatch.setattr(pace.Pace, "choose", lambda self, count: np.arange(count) == 0)
     monkeypatch.setattr(pace.Pace, "waited", lambda self, count, seconds: waits.append(seconds))

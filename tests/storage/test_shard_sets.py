@@ -2,6 +2,7 @@
 
 import base64
 import json
+import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -38,6 +39,17 @@ def test_a_shard_of_test_keys_is_not_trained_on(tmp_path):
     write(tmp_path / "0.tar", labelled(["train/0", "train/1"]))
     write(tmp_path / "1.tar", labelled(["test/0", "test/1"], 2))
     assert contents(images(tmp_path, val_fraction=0).source("train")) == JPEGS[:2]
+
+
+@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+def test_a_sample_of_links_does_not_vanish(tmp_path, kind):
+    with tarfile.open(write(tmp_path / "train-0.tar", labelled(["a", "b"])), "a") as shard:
+        for ending in (".jpg", ".cls"):
+            link = tarfile.TarInfo(f"c{ending}")
+            link.type, link.linkname = kind, f"a{ending}"
+            shard.addfile(link)
+    with pytest.raises(DataError, match=r"'c\.jpg' as a link"):
+        images(tmp_path).source("train")
 
 
 def test_a_dot_in_a_key_does_not_hide_a_sample(tmp_path):

@@ -282,6 +282,8 @@ class _Shards:
             samples = {key: samples.get(key, ()) for key in (f"{row:07}" for row in range(notes["count"]))}
         if "repeated" in notes:
             raise DataError(f"{location} has '{notes['repeated']}' twice. Give each sample a key of its own.")
+        if linked := [name for name in notes.get("links", ()) if name.lower().endswith(parts.endings)]:
+            raise DataError(f"{location} has '{linked[0]}' as a link. Pack it with `tar -h --hard-dereference`.")
         if kind_of(f"/{path}") == "tfrecord" and _are_raw(samples.values(), parts):
             raise DataError(f"{location} has images in no known format. {_ENCODED}.")
         if described.samples not in (None, len(samples)):
