@@ -13,6 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 import datamodules
+from datamodules.core.cache.memory import preload
 from datamodules.core.runtime.limits import usable_cores
 
 Contender = Callable[[Path, Path], Iterator[Any]]
@@ -53,10 +54,7 @@ def warmed(module: Any) -> Any:
         before, used = used, sum(path.stat().st_size for path in Path(module.cache_dir).rglob("*.shard"))
         if used == before:
             break
-    for path in Path(module.cache_dir).rglob("*.shard"):  # The loader would bring them in only gradually.
-        with path.open("rb") as file:
-            while file.read(1 << 20):
-                pass
+    preload(Path(module.cache_dir))
     os.sync()
     return module.train_dataloader()
 

@@ -18,6 +18,7 @@ import tifffile
 from PIL import Image
 
 import datamodules
+from datamodules.cli.commands.bench_timing import Trials
 from datamodules.core.cache import CacheSettings, direct, index, memory, pace, queued, reads
 from datamodules.core.cache.directory import Space
 from datamodules.imaging.decode.tiff import Tiff
@@ -257,6 +258,15 @@ def test_records_that_fit_in_memory_come_from_disk_until_they_are_loaded(make, f
         may_load.set()
     upkeep_ends()
     assert same(epoch(loader), expected) and len(fetched) == COUNT
+
+
+def test_bench_times_a_warm_cache_and_not_the_disk(photographs, free, fetched, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_LOADING_DELAY", 600)
+    monkeypatch.setattr(memory, "_in_page_cache", lambda shard: bool(loads))
+    loads, load, free[0] = [], memory._load, 1 << 30
+    monkeypatch.setattr(memory, "_load", lambda content: len(content) and loads.append(load(content)))
+    module = datamodules.create("imagenet", data_dir=photographs, batch_size=4, num_workers=0, val_fraction=0)
+    assert Trials(module, 0.01, tmp_path).warm > 0 and loads and not fetched
 
 
 @pytest.mark.parametrize(("cores", "pause"), [(1, 4), (2, 1.5), (5, 0)])

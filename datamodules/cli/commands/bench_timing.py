@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from datamodules.core.cache.memory import preload
 from datamodules.core.cache.shard import open_shard
 from datamodules.core.loader.placement import CPU, Placement
 from datamodules.core.module import DataModule
@@ -41,6 +42,8 @@ class Trials:
             for _ in loader if warm else ():
                 pass
             loader.close()  # Waits for the cache's writer.
+            if warm:
+                preload(self._scratch)
             batches = itertools.chain.from_iterable(itertools.repeat(loader))
             for _ in range(module.prefetch_factor + 2):
                 next(batches)

@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from mmap import MADV_WILLNEED, PAGESIZE
+from pathlib import Path
 
 import numpy as np
 
 from datamodules.core.cache.directory import Space
 from datamodules.core.cache.index import Index, Shard
-from datamodules.core.cache.shard import Bytes
+from datamodules.core.cache.shard import Bytes, open_shard
 from datamodules.core.cache.writer import Writer
 from datamodules.core.runtime.jit import kernel
 from datamodules.core.runtime.libc import madvise
@@ -41,6 +42,12 @@ def _load(content: Bytes) -> int:
     for start in range(0, len(content), _ADVICE_BYTES):
         madvise(content.ctypes.data + start, min(len(content) - start, _ADVICE_BYTES), MADV_WILLNEED)
     return int(content[::PAGESIZE].sum())
+
+
+def preload(folder: Path) -> None:
+    """Bring all shards below a folder into memory now. A loader does so only gradually, which would spoil a timing."""
+    for path in folder.rglob("*.shard"):
+        _load(open_shard(path)[0])
 
 
 def _in_page_cache(shard: Shard) -> bool:
