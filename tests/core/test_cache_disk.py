@@ -22,7 +22,7 @@ from datamodules.cli.commands.bench_timing import Trials
 from datamodules.core.cache import CacheSettings, direct, index, memory, pace, queued, reads
 from datamodules.core.cache.directory import Space
 from datamodules.imaging.decode.tiff import Tiff
-from datamodules.imaging.render import group, reader
+from datamodules.imaging.render import canvas, group, reader
 from tests.support import same, smooth_picture
 
 COUNT = 16
@@ -214,6 +214,12 @@ def test_memory_is_kept_until_the_disk_has_finished_with_it(tmp_path, monkeypatc
         assert alive() is not None
     queued.Queue(np.zeros((0, 5), np.int64), None).close()
     assert alive() is None
+
+
+def test_a_batch_that_bypasses_the_processor_s_cache_has_the_same_values(make, monkeypatch):
+    expected = epoch(make(image_size=64))
+    monkeypatch.setattr(canvas, "_LARGE_BATCH", 0)
+    assert same(epoch(make(image_size=64)), expected)
 
 
 def test_a_transform_gets_whole_records_from_disk(make, free, fetched):

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.core.runtime.buffers import PAGE as PAGE
 from datamodules.core.runtime.buffers import WORTH_KEEPING, BufferPool
 from datamodules.core.runtime.jit import kernel
 from datamodules.core.runtime.libc import close_file, open_file, pread
 
-PAGE = 4096
-"""Direct transfers start and end on multiples of this, in the file and in memory."""
 DIRECT: int = getattr(os, "O_DIRECT", 0)
 READING = os.O_RDONLY | os.O_CLOEXEC
 

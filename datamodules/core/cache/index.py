@@ -54,7 +54,6 @@ class Shard:
     """`path` as a C string."""
     sums: NDArray[np.uint32]
     stale: int = 0
-    loaded: bool = False
 
     def is_unchanged(self) -> bool:
         with suppress(OSError):
@@ -228,16 +227,17 @@ class Index:
     def unloaded(self) -> list[Shard]:
         """The mapped shards that are not yet in memory, oldest first."""
         with self._lock:
-            return [each for each in self.oldest_first() if each in self.mappings and not each.loaded]
+            loaded = self._table["loaded"]
+            return [each for each in self.oldest_first() if each in self.mappings and not loaded[each.rows.start]]
 
     def mark_loaded(self, shard: Shard) -> None:
         with self._lock:
             if shard in self.mappings:
-                self._table["loaded"][shard.rows] = shard.loaded = True
+                self._table["loaded"][shard.rows] = True
 
     def unmap(self, shard: Shard) -> None:
         with self._lock:
             if shard in self.mappings:
                 self.mappings = {other: content for other, content in self.mappings.items() if other is not shard}
                 rows = self._table[shard.rows]
-                rows["mapped"] = rows["address"] = rows["loaded"] = shard.loaded = False
+                rows["mapped"] = rows["address"] = rows["loaded"] = False

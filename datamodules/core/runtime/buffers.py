@@ -12,7 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 
 WORTH_KEEPING = 1 << 17
 """An array of at least so many bytes is recycled, and starts on a page."""
-_PAGE, _HUGE_PAGE = 4096, 2 << 20
+PAGE = 4096
+"""Direct transfers to and from a disk start and end on multiples of this, in the file and in memory."""
+_HUGE_PAGE = 2 << 20
 _Loans = dict[int, tuple[weakref.ref[Any], NDArray[np.uint8]]]
 
 
@@ -55,7 +57,7 @@ class BufferPool:
                 if len(block) == size:
                     return block
                 self._free.appendleft(block)
-        unit = _HUGE_PAGE if size >= _HUGE_PAGE else _PAGE  # The system hands a huge page to a disk in one piece.
+        unit = _HUGE_PAGE if size >= _HUGE_PAGE else PAGE  # The system hands a huge page to a disk in one piece.
         block = np.empty(size + unit, np.uint8)
         start = -block.ctypes.data % unit
         return block[start : start + size]
