@@ -35,6 +35,16 @@ def test_splits_in_keys_are_kept_unless_the_shard_names_one(tmp_path, key):
     assert contents(images(write(tmp_path / "train-0.tar", members), val_fraction=0).source("train")) == JPEGS
 
 
+def test_a_split_in_a_key_is_kept_wherever_the_key_stands(tmp_path):
+    write(tmp_path / "shard-0.tar", labelled(["x1", "val_0", "test_tube_2", "test_3"]))
+    module = images(tmp_path)
+    assert [contents(module.source(split)) for split in ("train", "val", "test")] == [
+        [JPEGS[0], JPEGS[2]],
+        [JPEGS[1]],
+        [JPEGS[3]],
+    ]
+
+
 def test_a_shard_of_test_keys_is_not_trained_on(tmp_path):
     write(tmp_path / "0.tar", labelled(["train/0", "train/1"]))
     write(tmp_path / "1.tar", labelled(["test/0", "test/1"], 2))

@@ -251,9 +251,7 @@ def _splits_in_keys(keys: Collection[str]) -> dict[str, Split]:
     if named:
         of_folder = {folder: next(filter(None, map(named.get, folder.split("/"))), None) for folder in folders}
         return {key: split for key in keys if (split := of_folder[parent_of(key)])}
-    if split_named(name_of(next(iter(keys), ""))):
-        return {key: split for key in keys if (split := split_named(name_of(key)))}
-    return {}
+    return {key: split for key in keys if (split := split_named(name_of(key)))}
 
 
 class _Shards:
